@@ -1,0 +1,1 @@
+"""Contracts: typed records, their Avro schemas, wire framing, clinical codes and units."""

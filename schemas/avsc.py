@@ -1,0 +1,94 @@
+"""Writes the .avsc contracts from the typed records: `python -m periop.schemas.avsc`.
+
+A released file is never edited. To change a record, raise its version in `CONTRACTS` and run this; the old
+file stays, so that everything written under it still decodes.
+"""
+
+import inspect
+import json
+from enum import Enum
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec import inspect as types
+
+from .his import HisEvent
+from .journal import JournalEntry
+from .outputs import AlertEvent, GraphNode, Notice, RiskEvent, SetupEvent
+from .record import Record
+from .vitals import VitalsSample
+
+FOLDER = Path(__file__).parent / "avro"
+
+CONTRACTS: dict[type[Record], int] = {
+    VitalsSample: 1,
+    HisEvent: 1,
+    JournalEntry: 1,
+    RiskEvent: 1,
+    AlertEvent: 1,
+    Notice: 1,
+    SetupEvent: 1,
+    GraphNode: 1,
+}
+
+_PRIMITIVES = {
+    types.NoneType: "null",
+    types.BoolType: "boolean",
+    types.IntType: "long",
+    types.FloatType: "double",
+    types.StrType: "string",
+    types.BytesType: "bytes",
+}
+
+
+def current_file(kind: type[Record]) -> Path:
+    return FOLDER / f"{kind.__name__}.v{CONTRACTS[kind]}.avsc"
+
+
+def avro_schema(kind: type[Record]) -> dict[str, Any]:
+    return {"namespace": "periop", **_avro(types.type_info(kind), set())}
+
+
+def _avro(info: types.Type, defined: set[type]) -> Any:
+    match info:
+        case types.Metadata(extra={"avro": avro}):
+            return avro
+        case types.Metadata():
+            return _avro(info.type, defined)
+        case types.UnionType():
+            return sorted((_avro(branch, defined) for branch in info.types), key=lambda b: b != "null")
+        case types.VarTupleType():
+            return {"type": "array", "items": _avro(info.item_type, defined)}
+        case types.DictType():
+            return {"type": "map", "values": _avro(info.value_type, defined)}
+        case types.EnumType() | types.StructType() if info.cls in defined:
+            return info.cls.__name__
+        case types.EnumType():
+            defined.add(info.cls)
+            symbols = [symbol.name for symbol in info.cls]
+            return {"type": "enum", "name": info.cls.__name__, "symbols": symbols, "default": "UNKNOWN"}
+        case types.StructType():
+            defined.add(info.cls)
+            return {
+                "type": "record",
+                "name": info.cls.__name__,
+                "doc": " ".join((inspect.getdoc(info.cls) or "").split()),
+                "fields": [_field(field, defined) for field in info.fields],
+            }
+    return _PRIMITIVES[type(info)]
+
+
+def _field(field: types.Field, defined: set[type]) -> dict[str, Any]:
+    avro = {"name": field.name, "type": _avro(field.type, defined)}
+    if isinstance(field.type, types.Metadata) and field.type.extra_json_schema:
+        avro["doc"] = field.type.extra_json_schema["description"]
+    if not field.required:
+        default = field.default if field.default_factory is msgspec.NODEFAULT else field.default_factory()
+        avro["default"] = default.name if isinstance(default, Enum) else [] if default == () else default
+    return avro
+
+
+if __name__ == "__main__":
+    for record in CONTRACTS:
+        current_file(record).write_text(json.dumps(avro_schema(record), indent=2) + "\n")

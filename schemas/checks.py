@@ -1,0 +1,124 @@
+"""What an input must satisfy before it is journalled. Each failure is an `InvalidInput` naming the cause."""
+
+import hmac
+import re
+from functools import lru_cache
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from . import his
+from .record import MINUTE, InvalidInput, as_datetime
+from .units import (
+    OTHER_CHANNEL_LIMITS,
+    PATIENT_LIMITS,
+    plain_name,
+    standard_dose,
+    standard_lab,
+    within,
+)
+
+MAX_ID_LENGTH = 128
+MAX_TEXT_LENGTH = 512
+MAX_ITEMS = 256
+MAX_EXTRA_CHANNELS = 55
+EARLIEST = 0
+MAX_CLOCK_LEAD = 5 * MINUTE
+"""Below the allowed lateness, so that a fast clock cannot make an operation's other samples late."""
+
+_CONTROL = re.compile(r"[\x00-\x1f\x7f]")
+
+
+def check_time(field: str, at: int, now: int) -> None:
+    if at > now + MAX_CLOCK_LEAD:
+        raise InvalidInput(
+            "future-time",
+            f"{field} is {(at - now) // MINUTE} minutes after {as_datetime(now):%Y-%m-%d %H:%M} UTC: "
+            "is the sender's clock or time zone wrong, or is the time not in milliseconds?",
+        )
+    if at < EARLIEST:
+        raise InvalidInput("past-time", f"{field} is before 1970")
+
+
+def check_id(field: str, text: str) -> str:
+    if not text.strip() or len(text) > MAX_ID_LENGTH:
+        raise InvalidInput("bad-text", f"{field} must have 1 to {MAX_ID_LENGTH} characters, not only spaces")
+    if control := _CONTROL.search(text):
+        raise InvalidInput("bad-text", f"{field} holds the control character U+{ord(control[0]):04X}")
+    return text
+
+
+@lru_cache(maxsize=1024)
+def channel_name(text: str) -> str:
+    return check_id("a channel's name", plain_name(check_id("a channel's name", text)))
+
+
+def pseudonym(patient_id: str, key: bytes) -> str:
+    return hmac.digest(key, patient_id.encode(), "sha256")[:16].hex()
+
+
+def checked(event: his.HisEvent, now: int, key: bytes) -> his.HisEvent:
+    """The event as the journal holds it: standard names and units, and patient ids hashed."""
+    bodies = event.bodies
+    if len(bodies) != 1:
+        raise InvalidInput(
+            "bad-event", f"a HIS event needs exactly one known kind of fact, not {len(bodies)}"
+        )
+    if event.operation_id is None and event.patient_id is None:
+        raise InvalidInput("no-operation", "the event names neither an operation nor a patient")
+    for field in ("event_id", "operation_id", "patient_id"):
+        if (text := getattr(event, field)) is not None:
+            check_id(field, text)
+    check_time("occurred_at", event.occurred_at, now)
+    check_time("recorded_at", event.known_at, now)
+    field = his.BODY_FIELDS[type(bodies[0])]
+    _check_sizes(field, msgspec.to_builtins(bodies[0]))
+    patient_id = event.patient_id and pseudonym(event.patient_id, key)
+    return replace(event, patient_id=patient_id, **{field: _standard(bodies[0], key)})
+
+
+def _check_sizes(field: str, value: Any) -> None:
+    if isinstance(value, str):
+        if len(value) > MAX_TEXT_LENGTH:
+            raise InvalidInput("bad-text", f"{field} is longer than {MAX_TEXT_LENGTH} characters")
+        if "\0" in value:
+            raise InvalidInput("bad-text", f"{field} holds a NUL character")
+    elif isinstance(value, dict | list | tuple):
+        if len(value) > MAX_ITEMS:
+            raise InvalidInput("too-large", f"{field} has more than {MAX_ITEMS} items")
+        for item in value:
+            _check_sizes(field, item)
+            if isinstance(value, dict):
+                _check_sizes(f"{field}.{item}", value[item])
+
+
+def _standard(body: his.Body, key: bytes) -> his.Body:
+    match body:
+        case his.LabResult():
+            return his.LabResult(*standard_lab(body.analyte, body.value, body.unit))
+        case his.DrugDose():
+            route = plain_name(body.route) if body.route else None
+            return his.DrugDose(*standard_dose(body.drug, body.amount, body.unit), route)
+        case his.PatientMerge():
+            return his.PatientMerge(pseudonym(check_id("former_patient_id", body.former_patient_id), key))
+        case his.PatientFacts():
+            for name, limits in PATIENT_LIMITS.items():
+                if (value := getattr(body, name)) is not None:
+                    within(name, value, *limits)
+        case his.Assessment():
+            if body.asa is not None:
+                within("asa", body.asa, 1, 6)
+            for name, measure in body.measures.items():
+                within(name, measure, *OTHER_CHANNEL_LIMITS)
+        case his.Booking(incision_grade=int(grade)):
+            within("incision_grade", grade, 1, 4)
+        case his.Fluid(kind=his.FluidKind.UNKNOWN) | his.Milestone(step=his.Step.UNKNOWN):
+            raise InvalidInput("bad-event", f"the {type(body).__name__.lower()} is of an unknown kind")
+        case his.Fluid():
+            within("volume_ml", body.volume_ml, 0, 100_000)
+        case his.PainScore():
+            within("pain score", body.score, 0, 10)
+        case his.IcuStay():
+            within("ICU hours", body.hours, 0, 50_000)
+    return body

@@ -1,0 +1,209 @@
+"""What the hospital information system sends. No field holds a name or an address."""
+
+from enum import auto
+from typing import Annotated, Any
+
+from .record import Instant, Record, Symbols, doc
+
+
+class Sex(Symbols):
+    UNKNOWN = auto()
+    FEMALE = auto()
+    MALE = auto()
+    OTHER = auto()
+
+
+class Urgency(Symbols):
+    UNKNOWN = auto()
+    ELECTIVE = auto()
+    EXPEDITED = auto()
+    URGENT = auto()
+    IMMEDIATE = auto()
+
+
+class Step(Symbols):
+    UNKNOWN = auto()
+    IN_ROOM = auto()
+    INDUCTION = auto()
+    INCISION = auto()
+    CLOSURE = auto()
+    AWAKE = auto()
+    OUT_OF_ROOM = auto()
+    IN_RECOVERY = auto()
+    OUT_OF_RECOVERY = auto()
+
+
+class FluidKind(Symbols):
+    UNKNOWN = auto()
+    CRYSTALLOID = auto()
+    COLLOID = auto()
+    RED_CELLS = auto()
+    PLASMA = auto()
+    PLATELETS = auto()
+    BLOOD_LOSS = auto()
+    URINE = auto()
+
+
+class PatientFacts(Record, frozen=True):
+    """The patient. A later event replaces only the fields that it sets."""
+
+    age_years: float | None = None
+    sex: Sex = Sex.UNKNOWN
+    height_cm: float | None = None
+    weight_kg: float | None = None
+
+
+class Booking(Record, frozen=True):
+    """The planned operation."""
+
+    procedure: Annotated[str | None, doc("Its name or code, for display and selection.")] = None
+    classes: Annotated[tuple[str, ...], doc("Procedure classes, such as thoracic or vascular.")] = ()
+    location: Annotated[str | None, doc("The planned theatre.")] = None
+    scheduled_at: Instant | None = None
+    team: Annotated[str | None, doc("A code for the team or department, never a person's name.")] = None
+    anaesthesia: Annotated[str | None, doc("general, regional, sedation or local.")] = None
+    position: str | None = None
+    approach: Annotated[str | None, doc("Such as open or laparoscopic.")] = None
+    incision_grade: Annotated[int | None, doc("Wound class, 1 (clean) to 4 (dirty).")] = None
+    magnitude: Annotated[str | None, doc("minor, intermediate, major or complex.")] = None
+
+
+class Assessment(Record, frozen=True):
+    """The pre-operative assessment. What is left out is unknown, which is not the same as absent."""
+
+    asa: Annotated[int | None, doc("ASA physical status, 1 to 6.")] = None
+    urgency: Urgency = Urgency.UNKNOWN
+    comorbidities: Annotated[dict[str, bool], doc("Present or absent, such as heart_failure.")] = {}
+    measures: Annotated[dict[str, float], doc("Other numeric factors, such as rcri.")] = {}
+    grades: Annotated[dict[str, str], doc("Other graded factors, such as functional_status.")] = {}
+
+
+class LabResult(Record, frozen=True):
+    """One result. The event occurs when the specimen is taken and is recorded when the result is known."""
+
+    analyte: Annotated[str, doc("Such as albumin or creatinine.")]
+    value: float
+    unit: str
+
+
+class DrugDose(Record, frozen=True):
+    """A dose that was given, never an order. Send an infusion as the amount given since the last event."""
+
+    drug: Annotated[str, doc("The generic name.")]
+    amount: float
+    unit: str
+    route: Annotated[str | None, doc("iv if left out.")] = None
+
+
+class Fluid(Record, frozen=True):
+    """A volume given or lost since the last such event."""
+
+    kind: FluidKind
+    volume_ml: float
+
+
+class Milestone(Record, frozen=True):
+    """A step that actually happened."""
+
+    step: Step
+    location: Annotated[str | None, doc("The theatre or bay, for IN_ROOM and IN_RECOVERY.")] = None
+
+
+class PainScore(Record, frozen=True):
+    """The patient's own rating."""
+
+    score: Annotated[float, doc("0 to 10.")]
+
+
+class IcuStay(Record, frozen=True):
+    """Intensive care after the operation, sent when the stay ends. Zero hours says that there was none."""
+
+    hours: float
+
+
+class Discharge(Record, frozen=True):
+    """The end of the hospital stay."""
+
+    alive: bool = True
+
+
+class Death(Record, frozen=True):
+    """The patient died at the event's time."""
+
+    in_hospital: bool | None = None
+
+
+class FollowUp(Record, frozen=True):
+    """The patient was known to be alive at the event's time."""
+
+
+class Cancellation(Record, frozen=True):
+    """The operation will not happen, or was abandoned."""
+
+
+class PatientMerge(Record, frozen=True):
+    """Another id turned out to be the event's patient."""
+
+    former_patient_id: str
+
+
+class Withdrawal(Record, frozen=True):
+    """The event with this id was a mistake. Send it with a higher revision."""
+
+
+Body = (
+    PatientFacts | Booking | Assessment | LabResult | DrugDose | Fluid | Milestone | PainScore
+    | IcuStay | Discharge | Death | FollowUp | Cancellation | PatientMerge | Withdrawal
+)  # fmt: skip
+
+BODY_FIELDS: dict[type[Body], str] = {
+    PatientFacts: "patient", Booking: "booking", Assessment: "assessment", LabResult: "lab",
+    DrugDose: "dose", Fluid: "fluid", Milestone: "milestone", PainScore: "pain", IcuStay: "icu_stay",
+    Discharge: "discharge", Death: "death", FollowUp: "follow_up", Cancellation: "cancellation",
+    PatientMerge: "merge", Withdrawal: "withdrawal",
+}  # fmt: skip
+
+
+class HisEvent(Record, frozen=True):
+    """One fact: set exactly one of the fields from `patient` on. To correct it, send its id again with a
+    higher revision."""
+
+    # Kinds are optional fields, not a union, because a new union branch would break old readers.
+    event_id: Annotated[str, doc("Stable across retries and corrections of this fact.")]
+    occurred_at: Annotated[Instant, doc("When it happened.")]
+    operation_id: Annotated[str | None, doc("Without it, the event goes to the patient's operations.")] = None
+    patient_id: Annotated[str | None, doc("Replaced by a keyed hash before it is journalled.")] = None
+    recorded_at: Annotated[Instant | None, doc("When it was charted, if that was later.")] = None
+    revision: Annotated[int, doc("The highest revision of an id holds, in any order of arrival.")] = 0
+    patient: PatientFacts | None = None
+    booking: Booking | None = None
+    assessment: Assessment | None = None
+    lab: LabResult | None = None
+    dose: DrugDose | None = None
+    fluid: Fluid | None = None
+    milestone: Milestone | None = None
+    pain: PainScore | None = None
+    icu_stay: IcuStay | None = None
+    discharge: Discharge | None = None
+    death: Death | None = None
+    follow_up: FollowUp | None = None
+    cancellation: Cancellation | None = None
+    merge: PatientMerge | None = None
+    withdrawal: Withdrawal | None = None
+
+    @classmethod
+    def of(cls, body: Body, event_id: str, occurred_at: int, **envelope: Any) -> "HisEvent":
+        envelope[BODY_FIELDS[type(body)]] = body
+        return cls(event_id, occurred_at, **envelope)
+
+    @property
+    def bodies(self) -> list[Body]:
+        return [body for name in BODY_FIELDS.values() if (body := getattr(self, name)) is not None]
+
+    @property
+    def body(self) -> Body:
+        return self.bodies[0]
+
+    @property
+    def known_at(self) -> int:
+        return self.occurred_at if self.recorded_at is None else self.recorded_at

@@ -1,0 +1,116 @@
+"""Records to bytes and back. The default framing is Avro's single-object encoding."""
+
+import json
+from dataclasses import dataclass
+from functools import cache
+from io import BytesIO
+from typing import Any, Protocol, TypeVar
+
+import fastavro
+import msgspec
+from fastavro.schema import fingerprint, to_parsing_canonical_form
+
+from .avsc import CONTRACTS, FOLDER, current_file
+from .record import InvalidInput, Record
+
+R = TypeVar("R", bound=Record)
+
+MAX_MESSAGE_BYTES = 65_536
+"""For inputs. A full vitals sample is about 100 bytes."""
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How to read what one writer's schema wrote. `reader` is None if that is the current schema."""
+
+    kind: type[Record]
+    writer: Any
+    reader: Any
+
+
+class Framing(Protocol):
+    """The bytes before an Avro body, which say what schema wrote it."""
+
+    def header(self, kind: type[Record]) -> bytes: ...
+
+    def split(self, message: bytes) -> tuple[Reading, bytes]:
+        """The message's schema and body. Raises `InvalidInput` if the header is not understood."""
+
+
+def _parse(text: str) -> Any:
+    # Instants stay integers: building a datetime would cost more than the rest of a sample.
+    return fastavro.parse_schema(json.loads(text, object_hook=_without_logical_type))
+
+
+def _without_logical_type(node: dict[str, Any]) -> Any:
+    return node["type"] if "logicalType" in node else node
+
+
+@cache
+def current_schema(kind: type[Record]) -> Any:
+    return _parse(current_file(kind).read_text())
+
+
+def _single_object_header(schema: Any) -> bytes:
+    return b"\xc3\x01" + bytes.fromhex(fingerprint(to_parsing_canonical_form(schema), "CRC-64-AVRO"))
+
+
+class SingleObject:
+    """C3 01 and the schema's fingerprint. Reads every released version of every contract."""
+
+    def __init__(self) -> None:
+        self._headers = {kind: _single_object_header(current_schema(kind)) for kind in CONTRACTS}
+        self._readings: dict[bytes, Reading] = {}
+        for kind in CONTRACTS:
+            for file in FOLDER.glob(f"{kind.__name__}.v*.avsc"):
+                writer = _parse(file.read_text())
+                reader = None if file == current_file(kind) else current_schema(kind)
+                self._readings[_single_object_header(writer)] = Reading(kind, writer, reader)
+
+    def header(self, kind: type[Record]) -> bytes:
+        return self._headers[kind]
+
+    def split(self, message: bytes) -> tuple[Reading, bytes]:
+        reading = self._readings.get(message[:10])
+        if reading is not None:
+            return reading, message[10:]
+        if message[:2] == b"\xc3\x01":
+            raise InvalidInput("unknown-schema", f"no known schema has the fingerprint {message[2:10].hex()}")
+        raise InvalidInput("not-avro", "the message does not start with C3 01, Avro's single-object marker")
+
+
+SINGLE_OBJECT = SingleObject()
+
+
+def encode(record: Record, framing: Framing = SINGLE_OBJECT) -> bytes:
+    out = BytesIO()
+    out.write(framing.header(type(record)))
+    fields = msgspec.to_builtins(record, builtin_types=(bytes,))
+    fastavro.schemaless_writer(out, current_schema(type(record)), fields, disable_tuple_notation=True)
+    return out.getvalue()
+
+
+def decode_fields(message: bytes, framing: Framing = SINGLE_OBJECT) -> tuple[type[Record], dict[str, Any]]:
+    """The record's kind and its fields, for callers that have no use for the typed record."""
+    reading, body = framing.split(message)
+    stream = BytesIO(body)
+    try:
+        fields: Any = fastavro.schemaless_reader(stream, reading.writer, reading.reader)
+    except Exception as error:  # fastavro raises whatever a corrupt body happens to trip
+        cause = f"the body is not a valid {reading.kind.__name__} ({type(error).__name__})"
+        raise InvalidInput("corrupt", cause) from error
+    if stream.tell() != len(body):
+        raise InvalidInput("corrupt", f"{len(body) - stream.tell()} bytes follow the {reading.kind.__name__}")
+    return reading.kind, fields
+
+
+def decode_any(message: bytes, framing: Framing = SINGLE_OBJECT) -> Record:
+    kind, fields = decode_fields(message, framing)
+    return msgspec.convert(fields, kind)
+
+
+def decode(message: bytes, kind: type[R], framing: Framing = SINGLE_OBJECT) -> R:
+    record = decode_any(message, framing)
+    if not isinstance(record, kind):
+        raise InvalidInput("wrong-record", f"expected a {kind.__name__}, got a {type(record).__name__}")
+    return record
