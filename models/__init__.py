@@ -1,0 +1,1 @@
+"""Model inputs, DoseFormer, the patient graph, GBDT, bundles, fitting and metrics."""

@@ -1,0 +1,137 @@
+"""The engine: folds journal entries into operations, scores all that are due in one batch, applies alerts."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+import msgspec
+
+from ...models.model import Model, Prediction
+from ...schemas.journal import Journalled
+from ...schemas.outputs import GraphNode, Output, RiskEvent, Unused, event_id
+from ...schemas.record import InvalidInput
+from .chart import FOLLOW_UP
+from .operation import Operation, Status
+from .policy import AlertPolicy, Levels
+from .settings import EngineSettings, Setup
+from .turn import Changed, Due, Planned, Turn
+
+PROBABILITY_DIGITS = 6
+
+
+class Engine:
+    """The same entries give the same events, however they are batched and whatever runs beside them.
+
+    `operations` is all of its state. To change bundles or policy, hand it to another engine.
+    """
+
+    def __init__(
+        self,
+        models: Sequence[Model],
+        shadows: Sequence[Model] = (),
+        settings: EngineSettings | None = None,
+        policy: AlertPolicy | None = None,
+    ) -> None:
+        self.settings = settings or EngineSettings()
+        self.models = (*models, *shadows)
+        self.operations: dict[str, Operation] = {}
+        policy = policy or AlertPolicy()
+        self._rules: dict[str, Levels] = {
+            model.identity.outcome: policy.levels(model.identity.outcome, model.identity.threshold)
+            for model in models
+        }
+        live, self._shadows = (tuple(sorted(m.identity.digest for m in group)) for group in (models, shadows))
+        if len(self._rules) < len(models) or len({*live, *self._shadows}) < len(self.models):
+            raise InvalidInput(
+                "bad-bundle", "an outcome can have one live bundle, named once: run the others as shadows"
+            )
+        self.setup = Setup(live, self._shadows, self.settings, policy)
+        self._setup_json = msgspec.json.encode(self.setup, order="deterministic").decode()
+        self._setup_id = event_id(self._setup_json)
+
+    def fold(self, entries: Iterable[Journalled]) -> list[Output]:
+        plan: list[Planned] = []
+        for offset, entry in entries:
+            operation = self.operations.get(entry.operation_id)
+            if operation is None:
+                if entry.samples is None and all(isinstance(f.event.body, FOLLOW_UP) for f in entry.facts):
+                    continue
+                operation = self.operations[entry.operation_id] = Operation(Status(entry.operation_id))
+                operation.status.heard_at = entry.received_at
+            if offset > operation.status.offset:
+                operation.status.offset = offset
+                self._apply(Turn(operation, offset, entry, self.models, self.settings, plan))
+        return list(self._carry_out(plan))
+
+    def clock_due_at(self, operation: Operation) -> int:
+        """The wall-clock time from which a clock entry would change something."""
+        return min(operation.silent_at(self.settings), operation.idle_at(self.settings))
+
+    def _apply(self, turn: Turn) -> None:
+        status = turn.status
+        if status.freed:
+            if not turn.entry.is_clock:
+                status.heard_at = turn.entry.received_at
+                turn.refuse(Unused.AFTER_CLOSE)
+            elif turn.entry.received_at >= turn.operation.idle_at(self.settings):
+                del self.operations[status.operation_id]
+            return
+        if status.setup_id != self._setup_id:
+            turn.adopt(self._setup_id, self._setup_json)
+        turn.take()
+        if status.freed:
+            marker = Status(status.operation_id, turn.offset, heard_at=turn.entry.received_at, freed=True)
+            self.operations[status.operation_id] = Operation(marker)
+
+    def _carry_out(self, plan: list[Planned]) -> Iterator[Output]:
+        scorable = [step for step in plan if isinstance(step, Due) and step.view.reason is None]
+        predictions = {
+            model.identity.digest: iter(model.predict(batch))
+            for model in self.models
+            if (batch := [due.view.inputs for due in scorable if due.model is model])
+        }
+        for step in plan:
+            if isinstance(step, Due):
+                digest = step.model.identity.digest
+                prediction = None if step.view.reason else next(predictions[digest])
+                score = self._risk_event(step, prediction)
+                yield score
+                if prediction and prediction.embedding:
+                    where = event_id("node", score.event_id), score.operation_id, score.journal_offset
+                    yield GraphNode(*where, digest, prediction.embedding, step.view.inputs.patient_id)
+                if not score.shadow:
+                    yield from step.alerts.on_score(step.now, score, self._rules[score.outcome])
+            elif isinstance(step, Changed):
+                yield from step.alerts.on_change(step.now, self._rules)
+            else:
+                yield step
+
+    def _risk_event(self, due: Due, prediction: Prediction | None) -> RiskEvent:
+        now, identity = due.now, due.model.identity
+        shadow = identity.digest in self._shadows
+        event = RiskEvent(
+            event_id("shadow" if shadow else "risk", now.operation_id, identity.digest, now.sequence),
+            now.operation_id,
+            now.sequence,
+            now.at,
+            identity.outcome,
+            identity.digest,
+            identity.method,
+            identity.provenance,
+            due.trigger,
+            now.phase,
+            reason=due.view.reason,
+            location=now.location,
+            missing=due.view.missing,
+            stale=due.view.stale,
+            shadow=shadow,
+        )
+        if prediction is None:
+            return event
+        return msgspec.structs.replace(
+            event,
+            probability=round(prediction.probability, PROBABILITY_DIGITS),
+            graph_version=prediction.graph_version,
+            neighbours=prediction.neighbours,
+            similar=prediction.similar,
+            attention=prediction.attention,
+            factors=prediction.factors,
+        )

@@ -1,0 +1,137 @@
+"""Everything the engine holds about one operation, and its snapshot."""
+
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from ...models.inputs import Floats
+from ...schemas.his import HisEvent
+from ...schemas.phases import ENDED, MONITORED, Phase
+from ...schemas.record import SECOND
+from .alerts import AlertBook
+from .chart import NEVER, Chart, Course, standing
+from .monitor import Monitor, MonitorState
+from .settings import EngineSettings
+
+SNAPSHOT_FORMAT = 1
+
+
+class Progress(msgspec.Struct, array_like=True):
+    """How far one bundle has scored the operation."""
+
+    scored_to: int = -1
+    """The end of the last closed bin."""
+    behind: bool = False
+    """Samples have come that the newest score should have used."""
+
+
+class BinCache:
+    """One bundle's closed bins and memo. Never saved: both can be rebuilt."""
+
+    __slots__ = ("bins", "bounds", "memo", "valid_to")
+
+    def __init__(self) -> None:
+        self.bins: Floats = np.empty((0, 0))
+        self.bounds = (0, 0)
+        self.valid_to = 0
+        self.memo: dict[str, Any] = {}
+
+
+class Status(msgspec.Struct):
+    """The part of an operation that is saved as it stands."""
+
+    operation_id: str
+    offset: int = -1
+    """The last journal entry applied."""
+    serial: int = 0
+    setup_id: str = ""
+    graph_version: int | None = None
+    """Fixed by the first samples."""
+    heard_at: int = 0
+    monitor_heard_at: int | None = None
+    """None until samples are expected."""
+    silent: bool = False
+    freed: bool = False
+    events: dict[str, HisEvent] = {}
+    progress: dict[str, Progress] = {}
+    alerts: AlertBook = msgspec.field(default_factory=AlertBook)
+
+
+class Operation:
+    __slots__ = ("_charts", "_standing", "caches", "course", "horizons", "monitor", "status")
+
+    def __init__(self, status: Status, monitor: MonitorState | None = None) -> None:
+        self.status = status
+        self.monitor = Monitor(monitor)
+        self.caches: dict[str, BinCache] = {}
+        self.reread()
+
+    def snapshot(self) -> bytes:
+        return bytes([SNAPSHOT_FORMAT]) + msgspec.msgpack.encode((self.status, self.monitor.state()))
+
+    @classmethod
+    def restore(cls, snapshot: bytes) -> "Operation":
+        if snapshot[0] != SNAPSHOT_FORMAT:
+            raise ValueError(f"a snapshot has format {snapshot[0]}, from a later periop: upgrade this worker")
+        return cls(*msgspec.msgpack.decode(snapshot[1:], type=tuple[Status, MonitorState]))
+
+    def reread(self) -> None:
+        """Call after `status.events` changes."""
+        self._standing = standing(self.status.events.values())
+        self._charts: dict[int, Chart] = {}
+        self.course = Course.of(self._standing)
+        self.horizons = _Horizons(self.course)
+
+    def chart(self, outcome: str) -> Chart:
+        horizon = self.horizons[outcome]
+        if horizon not in self._charts:
+            self._charts[horizon] = Chart.of(self._standing, horizon)
+        return self._charts[horizon]
+
+    def changed_from(self, at: int) -> None:
+        for cache in self.caches.values():
+            if at < cache.valid_to:
+                cache.valid_to = at
+
+    @property
+    def phase(self) -> Phase:
+        phase = self.course.phase
+        if self.status.freed and phase not in ENDED:
+            return Phase.CLOSED
+        return Phase.IN_ROOM if phase is Phase.BOOKED and self.monitor.reach >= 0 else phase
+
+    def time(self, outcome: str) -> int:
+        """The latest moment that the operation's inputs speak of."""
+        horizon = self.horizons[outcome]
+        return horizon if horizon != NEVER else max(self.monitor.reach, self.chart(outcome).latest_at)
+
+    @property
+    def latest_at(self) -> int:
+        return max(self.monitor.reach, self._standing[-1].occurred_at if self._standing else 0)
+
+    def silent_at(self, settings: EngineSettings) -> int:
+        """When, by the wall clock, the monitor's silence would call for an event."""
+        status = self.status
+        expected = self.phase in MONITORED and not status.silent
+        if status.monitor_heard_at is None or not (
+            expected or any(p.behind for p in status.progress.values())
+        ):
+            return NEVER
+        return status.monitor_heard_at + settings.silent_after_s * SECOND
+
+    def idle_at(self, settings: EngineSettings) -> int:
+        """When, by the wall clock, to free the operation or to forget its marker."""
+        wait_s = {
+            Phase.BOOKED: settings.abandon_booking_after_s,
+            Phase.CLOSED: settings.forget_after_s if self.status.freed else settings.close_after_s,
+        }.get(self.phase, settings.abandon_after_s)
+        return self.status.heard_at + wait_s * SECOND
+
+
+class _Horizons(dict[str, int]):
+    def __init__(self, course: Course) -> None:
+        self._course = course
+
+    def __missing__(self, outcome: str) -> int:
+        return self.setdefault(outcome, self._course.horizon(outcome))

@@ -1,0 +1,30 @@
+"""Everything besides the journal that decides what the engine emits."""
+
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+from .policy import AlertPolicy
+
+Seconds = Annotated[int, Meta(gt=0)]
+
+
+class EngineSettings(Struct, frozen=True, forbid_unknown_fields=True):
+    allowed_lateness_s: Seconds = 600
+    """How far behind an operation's newest sample another may be. HIS events are never too late."""
+    silent_after_s: Seconds = 180
+    close_after_s: Seconds = 1_800
+    """How long an ended operation waits for stragglers before its state is freed."""
+    abandon_after_s: Seconds = 12 * 3_600
+    abandon_booking_after_s: Seconds = 90 * 86_400
+    forget_after_s: Seconds = 7 * 86_400
+    """How long a freed operation leaves a marker, so that stragglers cannot revive it."""
+
+
+class Setup(Struct, frozen=True):
+    """Recorded with each operation whenever it changes, so that a replay can do as the workers did."""
+
+    models: tuple[str, ...]
+    shadows: tuple[str, ...]
+    settings: EngineSettings
+    policy: AlertPolicy
