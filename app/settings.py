@@ -1,0 +1,99 @@
+"""Settings, from flags, then PERIOP_* variables, then a TOML file."""
+
+import tomllib
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import msgspec
+from pydantic import SecretStr, ValidationError
+from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
+
+from ..schemas.record import InvalidInput
+from ..streams.cluster import Cluster, Topics
+
+if TYPE_CHECKING:
+    from ..storage.archive import Archive
+    from ..streams.engine import EngineSettings
+
+T = TypeVar("T")
+
+MIN_KEY_LENGTH = 16
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(
+        env_prefix="PERIOP_", env_nested_delimiter="__", hide_input_in_errors=True
+    )
+
+    broker: str = "localhost:9092"
+    prefix: str = "periop"
+    topics: dict[str, str] = {}
+    database: SecretStr | None = None
+    pseudonym_key: SecretStr | None = None
+    engine: dict[str, Any] = {}
+
+    @classmethod
+    def settings_customise_sources(
+        cls,
+        settings_cls: type[BaseSettings],
+        init_settings: PydanticBaseSettingsSource,
+        env_settings: PydanticBaseSettingsSource,
+        dotenv_settings: PydanticBaseSettingsSource,
+        file_secret_settings: PydanticBaseSettingsSource,
+    ) -> tuple[PydanticBaseSettingsSource, ...]:
+        return env_settings, init_settings
+
+    @classmethod
+    def load(cls, file: Path | None = None, **flags: Any) -> "Settings":
+        """A flag that is None was not given."""
+        try:
+            settings = cls(**(read_toml(file, dict[str, Any]) if file else {}))
+            for name, value in flags.items():
+                if value is not None:
+                    cls.__pydantic_validator__.validate_assignment(settings, name, value)
+        except ValidationError as error:
+            faults = (f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}" for fault in error.errors())
+            raise InvalidInput("bad-setting", f"in the settings, {'; '.join(faults)}") from None
+        return settings
+
+    def cluster(self) -> Cluster:
+        if unknown := self.topics.keys() - Topics.__dataclass_fields__.keys():
+            raise InvalidInput(
+                "bad-setting", f"[topics] has no {min(unknown)}: {', '.join(Topics.__annotations__)}"
+            )
+        return Cluster(self.broker.removeprefix("kafka://"), self.prefix, self.topics)
+
+    def database_url(self) -> str:
+        if self.database is None:
+            raise InvalidInput("bad-setting", "name the archive with --database or PERIOP_DATABASE")
+        return self.database.get_secret_value()
+
+    def archive(self, *, create: bool = False) -> "Archive":
+        from ..storage.archive import Archive
+
+        return Archive.open(self.database_url(), create=create)
+
+    def key(self) -> bytes:
+        key = self.pseudonym_key.get_secret_value() if self.pseudonym_key else ""
+        if len(key) < MIN_KEY_LENGTH:
+            raise InvalidInput(
+                "bad-setting",
+                f"set PERIOP_PSEUDONYM_KEY to a secret of {MIN_KEY_LENGTH} or more characters, and keep it: "
+                "it hashes patient ids (openssl rand -hex 32 makes one)",
+            )
+        return key.encode()
+
+    def engine_settings(self) -> "EngineSettings":
+        from ..streams.engine import EngineSettings
+
+        try:
+            return msgspec.convert(self.engine, EngineSettings, strict=False)
+        except msgspec.ValidationError as error:
+            raise InvalidInput("bad-setting", f"[engine]: {error}") from None
+
+
+def read_toml(file: Path, kind: type[T]) -> T:
+    try:
+        return msgspec.convert(tomllib.loads(file.read_text("utf-8-sig")), kind)
+    except (tomllib.TOMLDecodeError, msgspec.ValidationError, UnicodeDecodeError) as error:
+        raise InvalidInput("bad-setting", f"{file}: {error}") from None

@@ -1,0 +1,1 @@
+"""Replay, training sets and reports."""

@@ -1,0 +1,1 @@
+"""Where events come from: HL7, file importers and the simulator."""

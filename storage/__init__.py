@@ -1,0 +1,1 @@
+"""The archive: its tables, migrations, reads and writes."""

@@ -1,0 +1,138 @@
+"""The archive's tables. `payload` is the record as it was on Kafka; the other columns are for SQL users."""
+
+from datetime import UTC, datetime
+from typing import Any
+
+from sqlalchemy import (
+    BigInteger,
+    Column,
+    DateTime,
+    Dialect,
+    Double,
+    Index,
+    Integer,
+    LargeBinary,
+    MetaData,
+    Table,
+    Text,
+    TypeDecorator,
+)
+
+from ..schemas.record import as_datetime, instant
+
+metadata = MetaData()
+
+
+class Instant(TypeDecorator[int]):
+    """A timestamp in SQL, milliseconds in Python. SQLite keeps it in UTC without saying so."""
+
+    impl = DateTime(timezone=True)
+    cache_ok = True
+
+    def process_bind_param(self, value: int | None, dialect: Dialect) -> datetime | None:
+        return None if value is None else as_datetime(value)
+
+    def process_result_value(self, value: datetime | None, dialect: Dialect) -> int | None:
+        return None if value is None else instant(value.replace(tzinfo=value.tzinfo or UTC))
+
+
+operations = Table(
+    "operations",
+    metadata,
+    Column("operation_id", Text, primary_key=True),
+    Column("patient_id", Text, index=True),
+    Column("location", Text),
+    Column("procedure", Text),
+    Column("in_room_at", Instant),
+    Column("first_at", Instant, nullable=False, index=True),
+    Column("last_at", Instant, nullable=False, index=True),
+)
+
+journal = Table(
+    "journal",
+    metadata,
+    Column("operation_id", Text, primary_key=True),
+    Column("journal_offset", BigInteger, primary_key=True, autoincrement=False),
+    Column("received_at", Instant, nullable=False),
+    Column("samples", Integer, nullable=False),
+    Column("facts", Integer, nullable=False),
+    Column("payload", LargeBinary, nullable=False),
+)
+
+
+def _events(name: str, order: str, *columns: Column[Any]) -> Table:
+    return Table(
+        name,
+        metadata,
+        Column("event_id", Text, primary_key=True),
+        Column("operation_id", Text, nullable=False),
+        Column(order, BigInteger, nullable=False),
+        *columns,
+        Column("payload", LargeBinary, nullable=False),
+        Index(f"ix_{name}_operation", "operation_id", order),
+    )
+
+
+def _risks(name: str) -> Table:
+    return _events(
+        name,
+        "sequence",
+        Column("event_time", Instant, nullable=False),
+        Column("outcome", Text, nullable=False),
+        Column("probability", Double),
+        Column("reason", Text),
+        Column("trigger", Text, nullable=False),
+        Column("phase", Text, nullable=False),
+        Column("bundle", Text, nullable=False),
+        Column("provenance", Text, nullable=False),
+    )
+
+
+pain_risk = _risks("pain_risk")
+surgical_risk = _risks("surgical_risk")
+shadow_risk = _risks("shadow_risk")
+
+alerts = _events(
+    "alerts",
+    "sequence",
+    Column("event_time", Instant, nullable=False),
+    Column("alert_id", Text, nullable=False),
+    Column("subject", Text, nullable=False),
+    Column("state", Text, nullable=False),
+    Column("cause", Text, nullable=False),
+    Column("probability", Double),
+    Column("risk_event_id", Text),
+)
+
+notices = _events(
+    "notices",
+    "journal_offset",
+    Column("event_time", Instant, nullable=False),
+    Column("reason", Text, nullable=False),
+    Column("subject", Text, nullable=False),
+    Column("count", Integer, nullable=False),
+)
+
+setups = _events("setups", "journal_offset", Column("setup", Text, nullable=False))
+
+graph_nodes = Table(
+    "graph_nodes",
+    metadata,
+    Column("graph_offset", BigInteger, primary_key=True, autoincrement=False),
+    Column("bundle", Text, nullable=False),
+    Column("operation_id", Text, nullable=False, index=True),
+    Column("payload", LargeBinary, nullable=False),
+)
+
+dead_letters = Table(
+    "dead_letters",
+    metadata,
+    Column("topic", Text, primary_key=True),
+    Column("partition", Integer, primary_key=True, autoincrement=False),
+    Column("source_offset", BigInteger, primary_key=True, autoincrement=False),
+    Column("failed_at", Instant, nullable=False, index=True),
+    Column("reason", Text, nullable=False),
+    Column("message", Text, nullable=False),
+    Column("key", LargeBinary),
+    Column("value", LargeBinary),
+)

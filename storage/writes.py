@@ -1,0 +1,108 @@
+"""Writing to the archive. Every write can be repeated without effect."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+from sqlalchemy import Connection, Table, case, func
+from sqlalchemy.dialects import postgresql, sqlite
+
+from ..schemas import wire
+from ..schemas.dead_letters import DeadLetter
+from ..schemas.his import Step
+from ..schemas.journal import JournalEntry, Journalled
+from ..schemas.outputs import AlertEvent, GraphNode, Notice, Output, RiskEvent, SetupEvent
+from . import tables
+
+Row = dict[str, Any]
+
+_TABLES = {AlertEvent: tables.alerts, Notice: tables.notices, SetupEvent: tables.setups}
+_DESCRIBING = ("patient_id", "location", "procedure", "in_room_at")
+
+
+def table_for(event: Output) -> Table:
+    if not isinstance(event, RiskEvent):
+        return _TABLES[type(event)]
+    if event.shadow:
+        return tables.shadow_risk
+    return tables.pain_risk if event.outcome == "pain" else tables.surgical_risk
+
+
+class Batch:
+    """Rows to write in one transaction. Pass `payload` where the encoded record is already at hand."""
+
+    def __init__(self) -> None:
+        self.rows: dict[Table, list[Row]] = defaultdict(list)
+        self._operations: dict[str, Row] = {}
+
+    def add_entry(self, journalled: Journalled, payload: bytes | None = None) -> None:
+        offset, entry = journalled
+        self.rows[tables.journal].append(
+            {
+                "operation_id": entry.operation_id,
+                "journal_offset": offset,
+                "received_at": entry.received_at,
+                "samples": entry.samples.count if entry.samples else 0,
+                "facts": len(entry.facts),
+                "payload": payload or wire.encode(entry),
+            }
+        )
+        if not entry.is_clock:
+            self._describe(entry)
+
+    def add_output(self, event: Output, payload: bytes | None = None) -> None:
+        table = table_for(event)
+        row = {name: getattr(event, name) for name in table.columns.keys()[:-1]}
+        self.rows[table].append(row | {"payload": payload or wire.encode(event)})
+
+    def add_node(self, graph_offset: int, node: GraphNode, payload: bytes | None = None) -> None:
+        row = {"graph_offset": graph_offset, "bundle": node.bundle, "operation_id": node.operation_id}
+        self.rows[tables.graph_nodes].append(row | {"payload": payload or wire.encode(node)})
+
+    def add_dead_letter(self, letter: DeadLetter) -> None:
+        self.rows[tables.dead_letters].append(letter._asdict())
+
+    def extend(self, entries: Iterable[Journalled] = (), outputs: Iterable[Output] = ()) -> "Batch":
+        for journalled in entries:
+            self.add_entry(journalled)
+        for event in outputs:
+            if not isinstance(event, GraphNode):  # a node belongs to no version until it has an offset
+                self.add_output(event)
+        return self
+
+    def write(self, connection: Connection) -> None:
+        insert = postgresql.insert if connection.dialect.name == "postgresql" else sqlite.insert
+        for table in tables.metadata.sorted_tables:
+            if rows := self.rows.get(table):
+                connection.execute(insert(table).on_conflict_do_nothing(), rows)
+        if self._operations:
+            statement = insert(tables.operations)
+            old, new = tables.operations.c, statement.excluded
+            merged = {
+                **{name: func.coalesce(new[name], old[name]) for name in _DESCRIBING},
+                "first_at": case((new.first_at < old.first_at, new.first_at), else_=old.first_at),
+                "last_at": case((new.last_at > old.last_at, new.last_at), else_=old.last_at),
+            }
+            upsert = statement.on_conflict_do_update(index_elements=["operation_id"], set_=merged)
+            connection.execute(upsert, [row for _, row in sorted(self._operations.items())])
+
+    def _describe(self, entry: JournalEntry) -> None:
+        """Keep up the row by which people select operations. No score reads it."""
+        times = [fact.event.occurred_at for fact in entry.facts]
+        if entry.samples:
+            times += entry.samples.first_at, entry.samples.last_at
+        row = self._operations.get(entry.operation_id)
+        if row is None:
+            row = dict.fromkeys(_DESCRIBING) | {"operation_id": entry.operation_id}
+            self._operations[entry.operation_id] = row
+        else:
+            times += row["first_at"], row["last_at"]
+        row["first_at"], row["last_at"] = min(times), max(times)
+        for event in (fact.event for fact in entry.facts):
+            row["patient_id"] = event.patient_id or row["patient_id"]
+            if event.booking:
+                row["procedure"] = event.booking.procedure or row["procedure"]
+                row["location"] = row["location"] or event.booking.location
+            elif event.milestone and event.milestone.step is Step.IN_ROOM:
+                row["in_room_at"] = event.occurred_at
+                row["location"] = event.milestone.location or row["location"]
