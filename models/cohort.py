@@ -34,7 +34,7 @@ class Case:
     moments: tuple[Inputs, ...]
     """Some of the moments at which it was scored, evenly spread and in order, always with the last."""
     statics: Floats
-    """[bins, factors]: the factors as they were known in each of `last.bins`. A prefix must use its own row."""
+    """[bins, factors]: the factors as they were known in each of `last.bins`. A prefix uses its own row."""
 
     @property
     def last(self) -> Inputs:
@@ -90,7 +90,7 @@ def patient_folds(patients: Sequence[str], labels: Floats, count: int, seed: int
 
 
 class HeldOut(NamedTuple):
-    """Last scores from models that never saw the patient: not in weights, tuning, calibration or threshold."""
+    """Last scores from models whose weights, tuning, calibration and threshold never saw the patient."""
 
     scheme: str
     """In words, such as `10-fold cross-validation by patient`."""

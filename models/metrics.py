@@ -176,7 +176,7 @@ def intervals(
     *,
     draws: int = 500,
 ) -> dict[str, tuple[float, float]]:
-    """95% intervals by patient, for AUROC, AUPRC and Brier score unless told. Those undefined are left out."""
+    """95% intervals by patient, for AUROC, AUPRC and Brier score unless told. Undefined ones are absent."""
     chosen = metrics or {"auroc": auroc, "auprc": auprc, "brier": brier}
     outcomes, risks = _floats(labels), _floats(probabilities)
     low, high = bootstrap(
