@@ -1,0 +1,109 @@
+"""periop replay"""
+
+import json
+from contextlib import nullcontext
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import BadParameter, Exit, Option, Typer
+
+from ..options import Database, Json, SettingsFile
+from ..selection import OperationIds, Procedures, Processes, Since, Theatres, Until, progress_bar, select
+
+if TYPE_CHECKING:
+    from ...evaluation.replay.trial import Tally
+    from ...evaluation.replay.verify import Verdict
+
+app = Typer()
+
+
+@app.command()
+def replay(
+    verify: Annotated[bool, Option("--verify", help="Compare with what was published.")] = False,
+    model: Annotated[
+        list[str] | None,
+        Option(
+            metavar="BUNDLE",
+            help="Score with this bundle, not the recorded ones. With --verify: one that the archive lacks.",
+        ),
+    ] = None,
+    policy: Annotated[
+        Path | None, Option(exists=True, dir_okay=False, help="Try this TOML alert policy.")
+    ] = None,
+    out: Annotated[
+        Path | None, Option(dir_okay=False, help="Write the risk events and alerts as JSON lines.")
+    ] = None,
+    since: Since = None,
+    until: Until = None,
+    theatres: Theatres = None,
+    procedures: Procedures = None,
+    operation_ids: OperationIds = None,
+    processes: Processes = None,
+    database: Database = None,
+    settings_file: SettingsFile = None,
+    as_json: Json = False,
+) -> None:
+    """Run archived operations through the engine again. The archive is only read."""
+    from ...evaluation.replay import trial
+    from ...evaluation.replay.source import Source
+    from ...evaluation.replay.verify import verify as compare
+    from ...models.bundle import Bundle
+    from ...streams.engine import AlertPolicy
+    from ..settings import Settings, read_toml
+
+    if verify and (policy or out):
+        raise BadParameter("--verify follows the recorded policy and writes nothing: drop --policy and --out")
+    settings = Settings.load(settings_file, database=database)
+    bundles = [Bundle.read(path) for path in model or ()]
+    source = Source(settings.database_url(), bundles)
+    rows = select(source.archive, since, until, theatres, procedures, operation_ids)
+    ids = [row.operation_id for row in rows]
+
+    if verify:
+        with progress_bar("verifying", len(ids)) as progress:
+            verdict = compare(source, ids, processes, progress)
+        print(json.dumps(verdict.figures()) if as_json else _verdict_text(verdict))
+        raise Exit(not verdict.passed)
+
+    rules = read_toml(policy, AlertPolicy) if policy else None
+    identities = (bundle.identity for bundle in bundles)
+    setups = trial.side_by_side(identities, settings.engine_settings(), rules or AlertPolicy())
+    with progress_bar("replaying", len(ids)) as progress, out.open("wb") if out else nullcontext() as file:
+        tally = trial.replay(source, ids, setups, rules, file, processes, progress)
+    print(json.dumps(tally.figures()) if as_json else _tally_text(tally))
+
+
+def _verdict_text(verdict: "Verdict") -> str:
+    lines = [
+        f"{verdict.operations:,} operations replayed: "
+        f"{verdict.compared:,} events compared, {verdict.mismatched:,} mismatched"
+    ]
+    if verdict.first:
+        lines[0] += f" ({', '.join(f'{count:,} {kind}' for kind, count in verdict.kinds.items())})"
+        lines.append(f"first difference: {verdict.first}")
+    for digest, count in verdict.missing_bundles.items():
+        lines.append(
+            f"{count:,} operations need bundle {digest}, which is not archived: name it with --model"
+        )
+    if verdict.pending:
+        lines.append(
+            f"{verdict.pending:,} events were not compared, because the archive is still catching up"
+        )
+    if verdict.never_scored:
+        lines.append(
+            f"{verdict.never_scored:,} operations were never scored live: there is nothing to compare"
+        )
+    return "\n".join(lines)
+
+
+def _tally_text(tally: "Tally") -> str:
+    lines = [f"{tally.operations:,} operations replayed, with {tally.monitor_alerts:,} silent-monitor alerts"]
+    for bundle, counts in tally.bundles.items():
+        lines.append(
+            f"{bundle.outcome} by {bundle.method} {bundle.digest[:12]} ({bundle.provenance.lower()} data): "
+            f"{counts['scores']:,} scores, {counts['without_score']:,} withheld, "
+            f"{counts['alerts']:,} alerts in {counts['operations_alerted']:,} operations"
+        )
+    if tally.never_scored:
+        lines.append(f"{tally.never_scored:,} operations were never scored live: name a bundle with --model")
+    return "\n".join(lines)

@@ -1,0 +1,1 @@
+"""Archived operations, run through the engine again."""

@@ -1,0 +1,61 @@
+"""Sharing operations out among the cores, a few at a time so that memory stays bounded."""
+
+import os
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ProcessPoolExecutor
+from multiprocessing import get_context
+from typing import Any, TypeVar
+
+from threadpoolctl import threadpool_limits
+
+T = TypeVar("T")
+Job = Callable[[Sequence[str]], T]
+Progress = Callable[[int], None]
+"""Told how many more operations are done."""
+
+CHUNK = 25
+"""Enough operations to batch a model's work, and few enough to hold their whole journals."""
+_CHUNKS_PER_PROCESS = 4  # fewer would not repay loading the models once more
+
+_job: Job[Any]
+
+
+def spread(
+    job: Job[T], operation_ids: Sequence[str], processes: int | None = None, progress: Progress | None = None
+) -> Iterator[T]:
+    """The job's result for each chunk of operations, in order. Each process gets one copy of the job."""
+    chunks = [operation_ids[first : first + CHUNK] for first in range(0, len(operation_ids), CHUNK)]
+    processes = min(processes or min(_cores(), len(chunks) // _CHUNKS_PER_PROCESS), len(chunks))
+    results = map(job, chunks) if processes <= 1 else _in_processes(job, chunks, processes)
+    for chunk, result in zip(chunks, results, strict=True):
+        if progress:
+            progress(len(chunk))
+        yield result
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _in_processes(job: Job[T], chunks: list[Sequence[str]], processes: int) -> Iterator[T]:
+    # Spawned, because neither a database connection nor OpenMP survives a fork.
+    with ProcessPoolExecutor(processes, get_context("spawn"), _adopt, (job,)) as pool:
+        running: deque[Future[T]] = deque()
+        for chunk in chunks:
+            running.append(pool.submit(_run, chunk))
+            if len(running) > 2 * processes:
+                yield running.popleft().result()
+        while running:
+            yield running.popleft().result()
+
+
+def _adopt(job: Job[Any]) -> None:
+    global _job
+    _job = job
+    os.environ["OMP_NUM_THREADS"] = "1"  # for torch and LightGBM, which are yet to be loaded
+    threadpool_limits(1)
+
+
+def _run(chunk: Sequence[str]) -> Any:
+    return _job(chunk)
