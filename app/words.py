@@ -1,0 +1,64 @@
+"""How events read to a person, the same in the terminal, on the board and in FHIR."""
+
+from ..schemas.outputs import MONITOR, AlertCause, AlertEvent, AlertState, NoScore
+from ..schemas.phases import Phase
+from ..schemas.record import DAY, HOUR, MINUTE, SECOND
+
+NOTICE = "Research software, not a medical device. It recommends no dose."
+
+OUTCOMES = {
+    "pain": "Pain on waking",
+    "death-30d": "30-day death",
+    "in-hospital-death": "Death in hospital",
+    "icu-stay": "ICU stay",
+}
+"""In the order that they are shown."""
+
+_REASONS = {
+    NoScore.TOO_FEW_FACTS: "too few facts",
+    NoScore.TOO_FEW_VITALS: "too few vitals",
+    NoScore.STALE_VITALS: "vitals are stale",
+    NoScore.MONITOR_SILENT: "monitor silent",
+    NoScore.CANCELLED: "cancelled",
+}
+
+
+def plain(symbol: str) -> str:
+    return symbol.replace("_", " ").capitalize()
+
+
+def outcome(name: str) -> str:
+    return OUTCOMES.get(name, name)
+
+
+def phase(value: Phase) -> str:
+    return "In recovery" if value is Phase.RECOVERY else plain(value)
+
+
+def reason(value: NoScore | None) -> str:
+    return _REASONS.get(value or NoScore.UNKNOWN, "reason unknown")
+
+
+def percent(probability: float) -> str:
+    """Never 0% or 100%: no model is that sure."""
+    if probability < 0.001:
+        return "<0.1%"
+    if probability > 0.99:
+        return ">99%"
+    return f"{probability:.1%}" if probability < 0.0995 else f"{probability:.0%}"
+
+
+def duration(ms: int) -> str:
+    for unit, name in ((DAY, "d"), (HOUR, "h"), (MINUTE, "min")):
+        if ms >= (unit if unit == MINUTE else 2 * unit):
+            return f"{ms // unit} {name}"
+    return f"{max(ms, 0) // SECOND} s"
+
+
+def alert(event: AlertEvent) -> str:
+    if event.state is AlertState.CLEARED:
+        subject = "Monitor" if event.subject == MONITOR else outcome(event.subject)
+        return f"{subject}: cleared, {plain(event.cause).lower()}"
+    if event.cause is AlertCause.MONITOR_SILENT:
+        return "Monitor silent"
+    return f"{outcome(event.subject)}: {'very high' if event.state is AlertState.ESCALATED else 'high'} risk"
