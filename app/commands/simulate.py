@@ -1,0 +1,66 @@
+"""periop simulate"""
+
+from datetime import UTC, datetime
+from typing import Annotated
+
+from typer import Option, Typer
+
+from ..options import Broker, Json, SettingsFile
+
+app = Typer()
+
+
+@app.command()
+def simulate(
+    operations: Annotated[int, Option(help="How many in all.")] = 20,
+    seed: int = 1,
+    theatres: int = 8,
+    speed: Annotated[str, Option(help="Times real time, or max.")] = "1",
+    start: Annotated[
+        datetime | None, Option(help="When the first patient enters, in UTC. Default: to suit the speed.")
+    ] = None,
+    sample_period: Annotated[float, Option(help="Seconds between monitor samples, 1 to 60.")] = 5,
+    minutes: Annotated[float | None, Option(help="Each operation's length. Default: by procedure.")] = None,
+    late_share: Annotated[float, Option(help="Of milestones, doses and fluids, charted late.")] = 0.15,
+    correction_share: Annotated[float, Option(help="Of the same, charted wrongly at first.")] = 0.04,
+    dropout_share: Annotated[float, Option(help="Of operations, whose monitor drops out.")] = 0.15,
+    by_location: Annotated[
+        bool, Option("--by-location", help="Samples name their room and monitor, not their operation.")
+    ] = False,
+    database: Annotated[
+        str | None, Option(help="Write straight to the archive at this SQLAlchemy URL, not to Kafka.")
+    ] = None,
+    broker: Broker = None,
+    settings_file: SettingsFile = None,
+    as_json: Json = False,
+) -> None:
+    """Simulate a theatre suite, onto the input topics or into an archive."""
+    import asyncio
+    import json
+    from dataclasses import asdict
+    from math import inf
+
+    from ...feeds.archiving import archive_recordings
+    from ...feeds.simulator.suite import DEFAULT_START, Suite
+    from ...feeds.stream import parse_speed, publish, require_input_topics, wall_clock
+    from ...schemas.record import instant
+    from ..settings import Settings
+
+    settings, now = Settings.load(settings_file, broker=broker, database=database), wall_clock()
+    begins = instant(start.replace(tzinfo=UTC)) if start else DEFAULT_START
+    shares = late_share, correction_share, dropout_share
+    suite = Suite(operations, seed, theatres, begins, sample_period, minutes, *shares)
+    if database:
+        key = settings.key()
+        done = archive_recordings(suite.finished(now), settings.archive(create=True), "simulator", key, now)
+        print(json.dumps(asdict(done)) if as_json else done.summary())
+        done.raise_if_refused()
+        return
+    pace = parse_speed(speed)
+    asyncio.run(require_input_topics(settings.cluster()))
+    if start is None and (pace < inf or suite.ends_at() > now):
+        suite = suite.timed_for(pace, now)
+    stream = suite.stream(now, by_location=by_location)
+    sent = asyncio.run(publish(stream, settings.cluster(), pace, suite.start))
+    summary = f"published {sent:,} records of {operations:,} simulated operations"
+    print(json.dumps({"operations": operations, "records": sent}) if as_json else summary)

@@ -1,0 +1,79 @@
+"""Recordings straight into the archive, without Kafka. An operation is written whole or not at all."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+
+from sqlalchemy import select
+
+from ..schemas import wire
+from ..schemas.journal import Journalled
+from ..schemas.record import InvalidInput
+from ..storage import tables
+from ..storage.archive import Archive
+from ..storage.writes import Batch
+from ..streams.packing import Recording
+
+_BATCH_OPERATIONS = 200
+_BATCH_BYTES = 8 * 2**20
+
+_Encoded = dict[str, list[tuple[Journalled, bytes]]]
+
+
+@dataclass
+class Archived:
+    added: int = 0
+    unchanged: int = 0
+    refused: list[str] = field(default_factory=list)
+    """Operations that the archive already holds with other content."""
+
+    def summary(self) -> str:
+        return f"{self.added:,} operations archived, {self.unchanged:,} already there"
+
+    def raise_if_refused(self) -> None:
+        if self.refused:
+            named = ", ".join(self.refused[:5]) + (", ..." if len(self.refused) > 5 else "")
+            raise InvalidInput(
+                "already-archived",
+                f"{len(self.refused):,} operations were refused, because the archive holds them with other "
+                f"content or under another pseudonym key ({named}): use other ids or another archive",
+            )
+
+
+def archive_recordings(
+    recordings: Iterable[Recording], archive: Archive, source: str, key: bytes, now: int
+) -> Archived:
+    """A journal is never added to or replaced: scores that were made from it must stay reproducible."""
+    result, column = Archived(), tables.journal.c
+    query = select(column.operation_id, column.payload).order_by(column.operation_id, column.journal_offset)
+    for journals in _encoded(recordings, source, key, now):
+        with archive.engine.begin() as connection:
+            held = defaultdict(list)
+            for operation_id, payload in connection.execute(query.where(column.operation_id.in_(journals))):
+                held[operation_id].append(payload)
+            batch = Batch()
+            for operation_id, entries in journals.items():
+                if operation_id not in held:
+                    result.added += 1
+                    for entry in entries:
+                        batch.add_entry(*entry)
+                elif held[operation_id] == [payload for _, payload in entries]:
+                    result.unchanged += 1
+                else:
+                    result.refused.append(operation_id)
+            batch.write(connection)
+    return result
+
+
+def _encoded(recordings: Iterable[Recording], source: str, key: bytes, now: int) -> Iterator[_Encoded]:
+    journals: _Encoded = {}
+    size = 0
+    for recording in recordings:
+        # An id that comes twice must meet its first journal in the archive.
+        if recording.operation_id in journals or len(journals) >= _BATCH_OPERATIONS or size >= _BATCH_BYTES:
+            yield journals
+            journals, size = {}, 0
+        journal = recording.journal(source, key, now)
+        journals[recording.operation_id] = [(item, wire.encode(item.entry)) for item in journal]
+        size += recording.rows.nbytes
+    yield journals

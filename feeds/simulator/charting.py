@@ -1,0 +1,107 @@
+"""What the hospital's systems say about a case: mostly the truth, some of it late or wrong at first."""
+
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+from numpy.random import Generator
+
+from ...schemas import his
+from ...schemas.record import MINUTE, SECOND
+from ...schemas.units import ANALYTES
+from .case import Case
+from .physiology import Charted
+
+BOOKED_BEFORE_MIN = 120
+MAX_DELAY = 10 * MINUTE
+
+
+@dataclass(frozen=True)
+class Slot:
+    """Where and when an operation takes place."""
+
+    in_room_at: int
+    theatre: str
+    bay: str
+    wrong_theatre: str
+    """What is charted by mistake."""
+
+    def at(self, minute: float) -> int:
+        return self.in_room_at + round(minute * 60) * SECOND
+
+
+def before_the_operation(rng: Generator, case: Case, slot: Slot) -> list[Charted]:
+    procedure = case.procedure
+    booking = his.Booking(
+        procedure.name,
+        (procedure.kind,),
+        slot.theatre,
+        slot.in_room_at,
+        team=procedure.kind,
+        anaesthesia="regional" if case.regional else "general",
+        position=procedure.position,
+        approach=procedure.approach,
+        incision_grade=1 + (procedure.kind == "gastrointestinal") * (1 + case.emergency),
+        magnitude=procedure.magnitude,
+    )
+    tested = rng.random() < 0.7 + 0.1 * case.magnitude or case.asa > 2
+    labs = [his.LabResult(name, value, ANALYTES[name].unit) for name, value in case.labs.items() if tested]
+    return [
+        Charted(-BOOKED_BEFORE_MIN, booking),
+        Charted(-BOOKED_BEFORE_MIN, his.PatientFacts(case.age, case.sex, case.height_cm, case.weight_kg)),
+        *(Charted(-60, lab) for lab in labs),
+        Charted(-40, his.Assessment(case.asa, case.urgency, case.comorbidities)),
+    ]
+
+
+def milestones(case: Case, slot: Slot) -> list[Charted]:
+    steps = {his.Step[name.upper()]: minute for name, minute in case.timetable._asdict().items()}
+    places = {his.Step.IN_ROOM: slot.theatre, his.Step.IN_RECOVERY: slot.bay}
+    return [
+        Charted(minute, his.Milestone(step, places.get(step)))
+        for step, minute in ({his.Step.IN_ROOM: 0} | steps).items()
+    ]
+
+
+@dataclass
+class Clerk:
+    """Once every event has arrived, the chart is true: each mistake is put right within `MAX_DELAY`."""
+
+    rng: Generator
+    operation_id: str
+    patient_id: str
+    slot: Slot
+    events: list[his.HisEvent] = field(default_factory=list)
+    _facts: int = 0
+
+    def chart(self, facts: list[Charted], late_share: float = 0, correction_share: float = 0) -> None:
+        for (minute, body), (late, wrong, wait) in zip(
+            facts, self.rng.random((len(facts), 3)).tolist(), strict=True
+        ):
+            self._facts += 1
+            event = his.HisEvent.of(
+                body,
+                f"{self.operation_id}-{self._facts:03}",
+                self.slot.at(minute),
+                operation_id=self.operation_id,
+                patient_id=self.patient_id,
+            )
+            later = event.occurred_at + MINUTE + round(wait * (MAX_DELAY - MINUTE) / SECOND) * SECOND
+            if wrong < correction_share:
+                self.events += self._mistaken(event, later, first_kind=wrong < correction_share / 2)
+            else:
+                self.events.append(replace(event, recorded_at=later) if late < late_share else event)
+
+    def _mistaken(self, event: his.HisEvent, noticed_at: int, *, first_kind: bool) -> list[his.HisEvent]:
+        right = replace(event, recorded_at=noticed_at, revision=1)
+        if event.dose and first_kind:
+            return [replace(event, dose=replace(event.dose, amount=2 * event.dose.amount)), right]
+        if event.dose or event.fluid:
+            twin = replace(event, event_id=f"{event.event_id}-twice")
+            withdrawn = replace(
+                right, event_id=twin.event_id, dose=None, fluid=None, withdrawal=his.Withdrawal()
+            )
+            return [event, twin, withdrawn]
+        if event.milestone and event.milestone.step is his.Step.IN_ROOM and first_kind:
+            return [replace(event, milestone=his.Milestone(his.Step.IN_ROOM, self.slot.wrong_theatre)), right]
+        early = event.occurred_at - 3 * MINUTE
+        return [replace(event, occurred_at=early, recorded_at=event.occurred_at), right]

@@ -1,0 +1,131 @@
+"""A theatre suite: who is where and when, and each operation put together."""
+
+import heapq
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
+from math import inf
+from typing import NamedTuple
+
+import numpy as np
+
+from ...schemas.record import MINUTE, SECOND, InvalidInput, instant
+from ...streams.packing import Recording
+from ..stream import Timed, merged
+from .case import Procedure, Timetable, draw_case, draw_plan
+from .charting import MAX_DELAY, Clerk, Slot, before_the_operation, milestones
+from .monitors import draw_readings
+from .outcomes import draw_follow_up, draw_pain_scores, true_risks
+from .physiology import draw_physiology
+
+DEFAULT_START = instant(datetime(2020, 1, 6, 8, tzinfo=UTC))
+TURNOVER_MIN = 20
+"""Longer than a fact can be late or wrong, so that two patients never seem to share a place for good."""
+_STAGGER_MIN = 15
+
+
+class SimulatedOperation(NamedTuple):
+    recording: Recording
+    patient_id: str
+    slot: Slot
+    true_risk: dict[str, float]
+    """By outcome: the probability that it was drawn with. No model can do better on average."""
+
+
+class _Booked(NamedTuple):
+    procedure: Procedure
+    timetable: Timetable
+    slot: Slot
+
+
+@dataclass(frozen=True)
+class Suite:
+    """An operation's content depends on the seed and its index alone; the other operations only move it."""
+
+    operations: int = 20
+    seed: int = 1
+    theatres: int = 8
+    start: int = DEFAULT_START
+    """When the first patient enters a theatre."""
+    sample_period_s: float = 5
+    minutes: float | None = None
+    """Every operation's time in the room. By default it depends on the procedure."""
+    late_share: float = 0.15
+    """Of milestones, doses and fluids: charted 1 to 10 minutes late."""
+    correction_share: float = 0.04
+    """Of the same: charted wrongly, and corrected or withdrawn 1 to 10 minutes later."""
+    dropout_share: float = 0.15
+    """Of operations: the monitor sends nothing for up to 6 minutes."""
+
+    def __post_init__(self) -> None:
+        limits = {
+            "operations": (0, inf), "seed": (0, inf), "theatres": (1, 100_000), "sample_period_s": (1, 60),
+            "minutes": (10, 1_440), "late_share": (0, 1), "correction_share": (0, 1), "dropout_share": (0, 1),
+        }  # fmt: skip
+        for name, (low, high) in limits.items():
+            if (value := getattr(self, name)) is not None and not low <= value <= high:
+                raise InvalidInput("bad-setting", f"{name} is {value:g}, outside {low:g} to {high:g}")
+
+    def __iter__(self) -> Iterator[SimulatedOperation]:
+        """In the order that they begin."""
+        return (self._operation(index, booked) for index, booked in enumerate(self._schedule()))
+
+    def recordings(self) -> Iterator[Recording]:
+        return (operation.recording for operation in self)
+
+    def finished(self, now: int) -> Iterator[Recording]:
+        """The recordings as an archive would hold them by `now`, without follow-up that is still to come."""
+        if self.ends_at() > now:
+            raise InvalidInput(
+                "future-time", "the last operations would end in the future: start earlier or add theatres"
+            )
+        return (replace(r, events=[e for e in r.events if e.known_at <= now]) for r in self.recordings())
+
+    def ends_at(self) -> int:
+        """When the last patient has left recovery and all of it is charted. Only follow-up comes later."""
+        ends = (slot.at(timetable.out_of_recovery) + MAX_DELAY for _, timetable, slot in self._schedule())
+        return max(ends, default=self.start)
+
+    def timed_for(self, speed: float, now: int) -> "Suite":
+        """Started as late as it can be without overtaking the wall clock, if played from `now` at `speed`."""
+        head_start = (self.ends_at() - self.start) * max(1 - 1 / speed, 0)
+        return replace(self, start=(now - round(head_start)) // SECOND * SECOND)
+
+    def stream(self, now: int, *, by_location: bool = False) -> Iterator[Timed]:
+        """Everything, in the order that it became known, except follow-up that is still to come."""
+        return merged(self.recordings(), until=max(now, self.ends_at()), by_location=by_location)
+
+    def _rng(self, index: int, purpose: int) -> np.random.Generator:
+        return np.random.default_rng([purpose, index, self.seed])
+
+    def _schedule(self) -> Iterator[_Booked]:
+        stagger = _STAGGER_MIN * MINUTE // SECOND
+        theatres = [(self.start + n * stagger // self.theatres * SECOND, n) for n in range(self.theatres)]
+        bays: list[tuple[int, int]] = []  # both are heaps of when each is next free
+        for index in range(self.operations):
+            procedure, when = draw_plan(self._rng(index, 0), self.minutes)
+            in_room_at, theatre = theatres[0]
+            slot = Slot(in_room_at, f"OR-{theatre + 1}", "", f"OR-{theatre or 2}")
+            heapq.heapreplace(theatres, (slot.at(when.out_of_room + TURNOVER_MIN), theatre))
+            bay = heapq.heappop(bays)[1] if bays and bays[0][0] <= slot.at(when.in_recovery) else len(bays)
+            heapq.heappush(bays, (slot.at(when.out_of_recovery + TURNOVER_MIN), bay))
+            yield _Booked(procedure, when, replace(slot, bay=f"PACU-{bay + 1}"))
+
+    def _operation(self, index: int, booked: _Booked) -> SimulatedOperation:
+        rng, slot = self._rng(index, 1), booked.slot
+        case = draw_case(rng, booked.procedure, booked.timetable)
+        body = draw_physiology(rng, case)
+        risks = true_risks(case, body)
+
+        operation_id = f"sim{self.seed}-{index + 1:04}"
+        clerk = Clerk(self._rng(index, 2), operation_id, f"sim{self.seed}-patient-{index + 1:04}", slot)
+        clerk.chart(before_the_operation(rng, case, slot))
+        clerk.chart(milestones(case, slot) + body.treatment, self.late_share, self.correction_share)
+        clerk.chart(draw_pain_scores(rng, case, risks["pain"]) + draw_follow_up(rng, case, risks))
+
+        minutes, channels = draw_readings(
+            self._rng(index, 3), case, body, self.sample_period_s, self.dropout_share
+        )
+        times = slot.in_room_at + (minutes * MINUTE).round().astype(np.int64)
+        recording = Recording.of(operation_id, clerk.events, times, channels)
+        return SimulatedOperation(recording, clerk.patient_id, slot, risks)

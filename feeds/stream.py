@@ -1,0 +1,143 @@
+"""Recordings as one stream, in the order that things became known, played at any speed."""
+
+import asyncio
+import heapq
+import time
+from bisect import bisect_right
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from itertools import count
+from math import inf
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from ..schemas.his import HisEvent
+from ..schemas.record import SECOND, InvalidInput
+from ..schemas.vitals import VitalsSample
+from ..streams.admin import partitions_of, reader
+from ..streams.cluster import Cluster
+from ..streams.engine.chart import NEVER, standing
+from ..streams.packing import Recording
+from ..streams.publisher import Publisher, input_message
+
+BATCH_RECORDS = 2_000
+
+
+class Timed(NamedTuple):
+    known_at: int
+    record: VitalsSample | HisEvent
+
+
+def wall_clock() -> int:
+    return time.time_ns() // 1_000_000
+
+
+def parse_speed(text: str) -> float:
+    """`max`, or how many times real time."""
+    try:
+        speed = inf if text.lower() == "max" else float(text.lower().removesuffix("x"))
+    except ValueError:
+        speed = 0
+    if not speed > 0:
+        raise InvalidInput("bad-setting", f"--speed is {text!r}: give a number above 0, or max")
+    return speed
+
+
+def first_known_at(recording: Recording) -> int:
+    return min([e.known_at for e in recording.events[:1]] + recording.rows["at"][:1].tolist(), default=0)
+
+
+def merged(
+    recordings: Iterable[Recording], *, until: int = NEVER, by_location: bool = False
+) -> Iterator[Timed]:
+    """Give the recordings in order of `first_known_at`: only those under way are then held in memory.
+
+    Nothing known after `until` is included. With `by_location`, a sample names the place that the
+    milestones put the patient in, and its monitor, instead of the operation.
+    """
+    # At one instant facts come first, so that a patient is in the room before the monitor's first sample.
+    heap: list[tuple[int, bool, int, Timed, Iterator[Timed]]] = []
+    serial = count()
+
+    def queue(source: Iterator[Timed]) -> None:
+        if (item := next(source, None)) and item.known_at <= until:
+            heapq.heappush(
+                heap, (item.known_at, isinstance(item.record, VitalsSample), next(serial), item, source)
+            )
+
+    def drain(before: int) -> Iterator[Timed]:
+        while heap and heap[0][0] < before:
+            *_, item, source = heapq.heappop(heap)
+            yield item
+            queue(source)
+
+    for recording in recordings:
+        yield from drain(first_known_at(recording))
+        # Apart, so that follow-up weeks away does not keep the samples in memory.
+        queue(Timed(event.known_at, event) for event in recording.events)
+        samples = _located(recording) if by_location else recording.samples()
+        queue(Timed(sample.observed_at, sample) for sample in samples)
+    yield from drain(NEVER)
+
+
+def _located(recording: Recording) -> Iterator[VitalsSample]:
+    moves = [
+        (event.occurred_at, event.milestone.location)
+        for event in standing(recording.events)
+        if event.milestone and event.milestone.location
+    ]
+    times = [at for at, _ in moves]
+    for sample in recording.samples():
+        if moved := bisect_right(times, sample.observed_at):
+            place = moves[moved - 1][1]
+            yield replace(sample, operation_id=None, location=place, device_id=f"monitor-{place}")
+        else:
+            yield sample
+
+
+async def paced(
+    stream: Iterable[Timed], speed: float = inf, origin: int | None = None
+) -> AsyncIterator[list[Timed]]:
+    """Batches, each when it is due and never before the wall clock has reached its records' own times.
+
+    `origin` is the stream's time at the start, by default its first record's. Anything earlier is overdue.
+    """
+    began = now = wall_clock()
+    batch: list[Timed] = []
+    for item in stream:
+        origin = item.known_at if origin is None else origin
+        due = max(began + (item.known_at - origin) / speed, item.known_at)
+        if batch and (due > now or len(batch) >= BATCH_RECORDS):
+            yield batch
+            batch = []
+        while due > now and due > (now := wall_clock()):
+            await asyncio.sleep((due - now) / SECOND)
+        batch.append(item)
+    if batch:
+        yield batch
+
+
+async def require_input_topics(cluster: Cluster) -> None:
+    """A producer would wait 40 seconds for a missing topic, and then not say which."""
+    async with reader(cluster) as consumer:
+        for topic in (cluster.topics.vitals, cluster.topics.his):
+            if not await partitions_of(consumer, [topic]):
+                raise InvalidInput("bad-setting", f"Kafka has no topic {topic}: run periop topics create")
+
+
+async def publish(
+    stream: Iterable[Timed],
+    cluster: Cluster,
+    speed: float = inf,
+    origin: int | None = None,
+    on_sent: Callable[[list[Timed]], object] | None = None,
+) -> int:
+    """Send a stream to the input topics as `paced` times it. Returns how many records Kafka took."""
+    sent = 0
+    async with Publisher.open(cluster) as publisher:
+        async for batch in paced(stream, speed, origin):
+            await publisher.deliver(input_message(cluster, record) for _, record in batch)
+            sent += len(batch)
+            if on_sent:
+                on_sent(batch)
+    return sent
