@@ -1,14 +1,15 @@
 """A bundle on disk: a JSON manifest, weight files and a digest of them all. Loading runs none of it."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from hashlib import sha256
 from pathlib import Path
 from typing import Any, Literal
 
 import msgspec
 
-from ..schemas.outputs import Outcome, Provenance
+from ..schemas.outputs import BundleCopy, Outcome, Provenance
 from ..schemas.record import InvalidInput
 from .inputs import InputSpec
 from .model import Identity, Model
@@ -54,8 +55,16 @@ class Bundle:
         """Read a folder, or `shipped:NAME`, and check its version and digest."""
         name = str(path)
         folder = SHIPPED / name.removeprefix("shipped:") if name.startswith("shipped:") else Path(path)
-        text = _read(folder, "manifest.json")
-        if sha256(text).hexdigest().encode() != _read(folder, "digest").strip():
+        return cls._checked(folder, partial(_read, folder))
+
+    @classmethod
+    def from_copy(cls, copy: BundleCopy) -> "Bundle":
+        return cls._checked(Path("archive", copy.digest), copy.files.__getitem__)
+
+    @classmethod
+    def _checked(cls, folder: Path, read: Callable[[str], bytes]) -> "Bundle":
+        text = read("manifest.json")
+        if sha256(text).hexdigest().encode() != read("digest").strip():
             raise InvalidInput("bad-bundle", f"{folder}/manifest.json does not match the bundle's digest")
         try:
             version = msgspec.json.decode(text, type=dict).get("format")
@@ -64,16 +73,19 @@ class Bundle:
             manifest = msgspec.json.decode(text, type=Manifest)
         except msgspec.DecodeError as error:
             raise InvalidInput("bad-bundle", f"{folder}/manifest.json: {error}") from error
-        files = {name: _read(folder, name) for name in manifest.files}
+        files = {name: read(name) for name in manifest.files}
         for name, content in files.items():
             if sha256(content).hexdigest() != manifest.files[name]:
                 raise InvalidInput("bad-bundle", f"{folder / name} does not match the bundle's digest")
         return cls(manifest, files, text)
 
+    def copy(self) -> BundleCopy:
+        digest = f"{self.digest}\n".encode()
+        return BundleCopy(self.digest, {**self.files, "manifest.json": self.manifest_json, "digest": digest})
+
     def write(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
-        digest = f"{self.digest}\n".encode()
-        for name, content in {**self.files, "manifest.json": self.manifest_json, "digest": digest}.items():
+        for name, content in self.copy().files.items():
             (folder / name).write_bytes(content)
 
     @property

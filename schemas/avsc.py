@@ -15,7 +15,7 @@ from msgspec import inspect as types
 
 from .his import HisEvent
 from .journal import JournalEntry
-from .outputs import AlertEvent, GraphNode, Notice, RiskEvent, SetupEvent
+from .outputs import AlertEvent, BundleCopy, GraphNode, Notice, RiskEvent, SetupEvent
 from .record import Record
 from .vitals import VitalsSample
 
@@ -30,6 +30,7 @@ CONTRACTS: dict[type[Record], int] = {
     Notice: 1,
     SetupEvent: 1,
     GraphNode: 1,
+    BundleCopy: 1,
 }
 
 _PRIMITIVES = {

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from .record import InvalidInput
+
 Headers = Sequence[tuple[str, bytes]]
 
 _PREFIX = "__connect.errors."
@@ -39,6 +41,9 @@ class DeadLetter(NamedTuple):
     def read(cls, key: bytes | None, value: bytes | None, headers: Headers, failed_at: int) -> "DeadLetter":
         # Ours come after the input's own headers, so they win.
         ours = {name.removeprefix(_PREFIX): text for name, text in headers if name.startswith(_PREFIX)}
-        source = ours["topic"].decode(), int(ours["partition"]), int(ours["offset"])
-        cause = ours["exception.class.name"].decode(), ours["exception.message"].decode()
+        try:
+            source = ours["topic"].decode(), int(ours["partition"]), int(ours["offset"])
+            cause = ours["exception.class.name"].decode(), ours["exception.message"].decode()
+        except (KeyError, ValueError) as error:
+            raise InvalidInput("wrong-record", "a dead letter lacks its error headers") from error
         return cls(*source, failed_at, *cause, key, value)

@@ -197,4 +197,11 @@ class GraphNode(Record, frozen=True):
     )
 
 
+class BundleCopy(Record, frozen=True):
+    """A bundle that a scorer started with, on its way to the archive."""
+
+    digest: str
+    files: dict[str, bytes]
+
+
 Output = RiskEvent | AlertEvent | Notice | SetupEvent | GraphNode

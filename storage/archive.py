@@ -7,9 +7,10 @@ from typing import NamedTuple, TypeVar
 
 from sqlalchemy import Engine, Table, func, select
 
+from ..models.bundle import Bundle
 from ..schemas import wire
 from ..schemas.journal import JournalEntry, Journalled
-from ..schemas.outputs import GraphNode
+from ..schemas.outputs import BundleCopy, GraphNode
 from ..schemas.record import Record
 from . import tables
 from .database import connect, migrate
@@ -106,3 +107,11 @@ class Archive:
         with self.engine.connect() as connection:
             rows = connection.execute(query.order_by(column.graph_offset))
             return [(offset, wire.decode(payload, GraphNode)) for offset, payload in rows]
+
+    def bundle(self, digest: str) -> Bundle | None:
+        """A bundle that a scorer has run with."""
+        with self.engine.connect() as connection:
+            payload = connection.scalar(
+                select(tables.bundles.c.payload).where(tables.bundles.c.digest == digest)
+            )
+        return Bundle.from_copy(wire.decode(payload, BundleCopy)) if payload else None

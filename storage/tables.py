@@ -124,6 +124,13 @@ graph_nodes = Table(
     Column("payload", LargeBinary, nullable=False),
 )
 
+bundles = Table(
+    "bundles",
+    metadata,
+    Column("digest", Text, primary_key=True),
+    Column("payload", LargeBinary, nullable=False),
+)
+
 dead_letters = Table(
     "dead_letters",
     metadata,

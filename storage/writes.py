@@ -11,7 +11,7 @@ from ..schemas import wire
 from ..schemas.dead_letters import DeadLetter
 from ..schemas.his import Step
 from ..schemas.journal import JournalEntry, Journalled
-from ..schemas.outputs import AlertEvent, GraphNode, Notice, Output, RiskEvent, SetupEvent
+from ..schemas.outputs import AlertEvent, BundleCopy, GraphNode, Notice, Output, RiskEvent, SetupEvent
 from . import tables
 
 Row = dict[str, Any]
@@ -58,6 +58,9 @@ class Batch:
     def add_node(self, graph_offset: int, node: GraphNode, payload: bytes | None = None) -> None:
         row = {"graph_offset": graph_offset, "bundle": node.bundle, "operation_id": node.operation_id}
         self.rows[tables.graph_nodes].append(row | {"payload": payload or wire.encode(node)})
+
+    def add_bundle(self, copy: BundleCopy) -> None:
+        self.rows[tables.bundles].append({"digest": copy.digest, "payload": wire.encode(copy)})
 
     def add_dead_letter(self, letter: DeadLetter) -> None:
         self.rows[tables.dead_letters].append(letter._asdict())

@@ -1,17 +1,20 @@
 """Creating periop's topics, and looking at them from outside a consumer group."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import asynccontextmanager
 from dataclasses import asdict
+from typing import TypeVar
 
 from aiokafka import AIOKafkaConsumer, TopicPartition
 from aiokafka.admin import AIOKafkaAdminClient, NewTopic
-from aiokafka.errors import NoError, TopicAlreadyExistsError, for_code
+from aiokafka.errors import KafkaError, KafkaTimeoutError, NoError, TopicAlreadyExistsError, for_code
 
 from ..schemas.record import DAY, HOUR
 from .cluster import Cluster
 from .publisher import MAX_RECORD_BYTES
+
+T = TypeVar("T")
 
 DEFAULT_PARTITIONS = 6
 
@@ -19,6 +22,7 @@ _KEPT = {"cleanup.policy": "delete", "retention.ms": 7 * DAY}
 TOPIC_CONFIGS: dict[str, dict[str, object]] = {
     "changelog": {"cleanup.policy": "compact", "segment.ms": HOUR, "max.message.bytes": MAX_RECORD_BYTES},
     "graph": {"cleanup.policy": "compact", "segment.ms": DAY},
+    "audit": _KEPT | {"max.message.bytes": MAX_RECORD_BYTES},
     # A dead letter is larger than the input that it holds.
     "dead_letters": _KEPT | {"retention.ms": 30 * DAY, "max.message.bytes": MAX_RECORD_BYTES},
 }
@@ -94,3 +98,14 @@ async def lag(consumer: AIOKafkaConsumer, topics: Iterable[str]) -> int:
     partitions = await partitions_of(consumer, topics)
     ends = await consumer.end_offsets(partitions)
     return sum([ends[tp] - (await consumer.committed(tp) or 0) for tp in partitions])
+
+
+async def patiently(ask: Callable[[], Awaitable[T]]) -> T:
+    """Ask the cluster again for as long as its failures are ones that pass."""
+    while True:
+        try:
+            return await ask()
+        except KafkaError as error:
+            if not (error.retriable or isinstance(error, KafkaTimeoutError) or type(error) is KafkaError):
+                raise
+            await asyncio.sleep(0.5)

@@ -17,7 +17,7 @@ class Topics:
     surgical_risk: str
     alerts: str
     audit: str
-    """Notices, setups and shadow scores: archived, but not for consumers."""
+    """Notices, setups, bundles and shadow scores: archived, but not for consumers."""
     graph: str
     """One partition, so that an offset is a version."""
     unmatched: str
@@ -28,6 +28,15 @@ class Topics:
     def named(cls, prefix: str = "periop", **names: str) -> "Topics":
         defaults = {name: f"{prefix}.{name.replace('_', '-')}" for name in cls.__dataclass_fields__}
         return cls(**defaults | names)
+
+    def read_by(self) -> dict[str, tuple[str, ...]]:
+        """What each role consumes, in the order that records flow."""
+        outputs = self.pain_risk, self.surgical_risk, self.alerts, self.audit, self.graph, self.dead_letters
+        return {
+            "sequencer": (self.vitals, self.his),
+            "scorer": (self.journal,),
+            "sink": (self.journal, *outputs),
+        }
 
     def of(self, event: Output) -> str:
         if isinstance(event, RiskEvent) and not event.shadow:

@@ -52,7 +52,7 @@ class HeartRate(Probe):
 
     def risk(self, inputs):
         rates = inputs.bins[:, 0]
-        return rates[~np.isnan(rates)][-1] / 200
+        return float(rates[~np.isnan(rates)][-1]) / 200
 
 
 def event(body, at_min, event_id=None, operation="op", **envelope):

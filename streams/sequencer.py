@@ -1,0 +1,127 @@
+"""The sequencer: checks each input and appends it to the journal under its operation's key."""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Sequence
+from itertools import chain
+
+import numpy as np
+from aiokafka import ConsumerRecord, TopicPartition
+
+from ..schemas import wire
+from ..schemas.checks import MAX_EXTRA_CHANNELS
+from ..schemas.dead_letters import DeadLetter
+from ..schemas.journal import Fact, JournalEntry, Rows, Samples, row_type
+from ..schemas.record import InvalidInput
+from ..schemas.vitals import CHANNELS
+from .agent import Arrived
+from .cluster import Cluster
+from .graph import GraphVersion
+from .intake import FactRun, Objects, Run, VitalsRun, read_facts, read_vitals
+from .merge import Merge
+from .packing import interleave
+from .publisher import Message, Publisher
+
+_NO_ROWS = np.empty(0, row_type())
+
+
+class Sequencer:
+    role = "sequencer"
+
+    def __init__(
+        self, cluster: Cluster, publisher: Publisher, graph: GraphVersion, key: bytes, now: Callable[[], int]
+    ) -> None:
+        self._names = cluster.topics
+        self.topics: Collection[str] = self._names.read_by()[self.role]
+        self._framing, self._publisher, self._graph, self._key, self._now = (
+            cluster.framing, publisher, graph, key, now,
+        )  # fmt: skip
+        self._merge = Merge((), 0)
+
+    async def assigned(self, partitions: Collection[TopicPartition]) -> None:
+        self._merge = Merge(partitions, time.monotonic())
+
+    async def handle(self, arrived: dict[TopicPartition, Arrived]) -> None:
+        now, now_s = self._now(), time.monotonic()
+        messages: list[Message] = []
+
+        def refuse(record: ConsumerRecord, fault: InvalidInput) -> None:
+            source = record.topic, record.partition, record.offset
+            letter = DeadLetter(*source, now, fault.reason, fault.message, record.key, record.value)
+            headers = [*record.headers, *letter.headers()]
+            messages.append(Message(self._names.dead_letters, record.key, record.value, headers=headers))
+
+        for tp, (records, behind) in arrived.items():
+            run: Run | None = None
+            if records and tp.topic == self._names.vitals:
+                run = read_vitals(records, self._framing, now, refuse)
+            elif records:
+                run = read_facts(records, self._framing, now, self._key, refuse)
+            self._merge.add(tp, run, behind=behind, now_s=now_s)
+        for entry in self._entries(self._merge.release(now_s), now):
+            messages.append(Message(self._names.journal, entry.operation_id.encode(), wire.encode(entry)))
+        await self._publisher.deliver(messages)
+
+    async def flush(self) -> None:
+        """What is still waiting to be merged is read again by the next owner."""
+
+    def unfinished(self) -> dict[TopicPartition, int]:
+        return self._merge.waiting_from()
+
+    def full(self) -> Collection[TopicPartition]:
+        return self._merge.full()
+
+    def _entries(self, runs: Sequence[Run], now: int) -> Iterator[JournalEntry]:
+        facts: dict[str, list[Fact]] = defaultdict(list)
+        arrived = chain.from_iterable(run.facts for run in runs if isinstance(run, FactRun))
+        for fact in sorted(arrived, key=lambda fact: fact.event.known_at):
+            facts[fact.event.operation_id or ""].append(fact)
+        samples = _by_operation([run for run in runs if isinstance(run, VitalsRun)])
+        version, topic = self._graph.version, self._names.vitals
+        for operation_id in samples | facts:
+            rows, others = samples.get(operation_id, (_NO_ROWS, None))
+            packs = [(rows, ())] if others is None else list(_widened(rows, others))
+            for i, (rows, extra) in enumerate(packs, 1):
+                for part in interleave(
+                    topic, rows, extra, facts.get(operation_id, ()) if i == len(packs) else ()
+                ):
+                    if isinstance(part, Samples):
+                        yield JournalEntry(operation_id, now, part, (), version)
+                    else:
+                        yield JournalEntry(operation_id, now, None, part, version)
+
+
+def _by_operation(runs: Sequence[VitalsRun]) -> dict[str, tuple[Rows, Objects | None]]:
+    """Each operation's rows in time order, and their extra channels if there are any."""
+    if not runs:
+        return {}
+    rows = np.concatenate([run.rows for run in runs])
+    others = np.concatenate([run.others for run in runs])
+    ids = np.concatenate([run.operation_ids for run in runs]).tolist()
+    numbers = {operation_id: number for number, operation_id in enumerate(dict.fromkeys(ids))}
+    owners = np.fromiter(map(numbers.__getitem__, ids), np.intp, len(ids))
+    order = np.lexsort([rows["at"], owners])
+    rows, others = rows.take(order), others[order]
+    edges = [0, *np.bincount(owners).cumsum().tolist()]
+    wide = np.logical_or.reduceat(others.astype(bool), edges[:-1]).tolist()
+    return {
+        operation_id: (rows[start:end], others[start:end] if has_extra else None)
+        for operation_id, start, end, has_extra in zip(numbers, edges, edges[1:], wide, strict=False)
+    }
+
+
+def _widened(rows: Rows, others: Objects) -> Iterator[tuple[Rows, tuple[str, ...]]]:
+    """The rows with a column for each extra channel, split up if they name too many between them."""
+    names = tuple(sorted({name for other in others if other for name in other}))
+    if len(names) > MAX_EXTRA_CHANNELS:
+        half = len(rows) // 2
+        yield from _widened(rows[:half], others[:half])
+        yield from _widened(rows[half:], others[half:])
+        return
+    wide = np.empty(len(rows), row_type(len(names)))
+    wide[["at", "offset", "partition"]] = rows[["at", "offset", "partition"]]
+    wide["values"][:, : len(CHANNELS)] = rows["values"]
+    wide["values"][:, len(CHANNELS) :] = np.array(
+        [[(o or {}).get(n) for n in names] for o in others], np.float32
+    )
+    yield wide, names

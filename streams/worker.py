@@ -1,0 +1,87 @@
+"""A worker: any of the stages, run together in one process."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable, Coroutine, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..models.bundle import Bundle
+from ..schemas import wire
+from ..storage.archive import Archive
+from .agent import Agent
+from .clock import keep_time
+from .cluster import Cluster
+from .engine import AlertPolicy, Engine, EngineSettings
+from .graph import GraphFollower, GraphVersion
+from .publisher import MAX_RECORD_BYTES, Message, Publisher
+from .scorer import Scorer
+from .sequencer import Sequencer
+from .sink import Sink
+
+log = logging.getLogger(__name__)
+
+
+def wall_clock() -> int:
+    return time.time_ns() // 1_000_000
+
+
+@dataclass(frozen=True)
+class Scoring:
+    models: Sequence[Bundle]
+    shadows: Sequence[Bundle] = ()
+    settings: EngineSettings = field(default_factory=EngineSettings)
+    policy: AlertPolicy = field(default_factory=AlertPolicy)
+
+    def engine(self) -> Engine:
+        models, shadows = ([bundle.model() for bundle in group] for group in (self.models, self.shadows))
+        return Engine(models, shadows, self.settings, self.policy)
+
+
+@dataclass
+class Worker:
+    """It is a sequencer if it has a key, a scorer if it has scoring, and a sink if it has an archive."""
+
+    cluster: Cluster
+    key: bytes | None = None
+    scoring: Scoring | None = None
+    archive: Archive | None = None
+    now: Callable[[], int] = wall_clock
+    agents: list[Agent] = field(default_factory=list, init=False)
+
+    async def run(self, stop: asyncio.Event) -> None:
+        """Until `stop` is set. A failure in any part stops them all, with nothing committed past it."""
+        cluster = self.cluster
+        async with Publisher.open(cluster) as publisher, asyncio.TaskGroup() as group:
+            background: list[asyncio.Task[None]] = []
+
+            def start(work: Coroutine[Any, Any, None]) -> None:
+                background.append(group.create_task(work))
+
+            if self.key:
+                version = GraphVersion(cluster)
+                start(version.follow())
+                await version.known.wait()
+                self.agents.append(Agent(cluster, Sequencer(cluster, publisher, version, self.key, self.now)))
+            if self.scoring:
+                engine = self.scoring.engine()
+                await self._publish_bundles(publisher, [*self.scoring.models, *self.scoring.shadows])
+                graph = GraphFollower(cluster, publisher, engine.models)
+                self.agents.append(scorer := Agent(cluster, Scorer(cluster, publisher, graph, engine)))
+                start(graph.follow())
+                start(keep_time(cluster, publisher, scorer, engine, self.now))
+            if self.archive:
+                self.agents.append(Agent(cluster, Sink(cluster, self.archive)))
+            await asyncio.wait([group.create_task(agent.run(stop)) for agent in self.agents])
+            for task in background:
+                task.cancel()
+
+    async def _publish_bundles(self, publisher: Publisher, bundles: Sequence[Bundle]) -> None:
+        """The sink archives them, so that a replay years later has the very bundles that scored."""
+        for bundle in bundles:
+            copy = wire.encode(bundle.copy())
+            if len(copy) > MAX_RECORD_BYTES * 0.99:
+                log.warning("bundle %s is too large to archive: keep its folder for replay", bundle.digest)
+            else:
+                await publisher.deliver([Message(self.cluster.topics.audit, bundle.digest.encode(), copy)])

@@ -1,0 +1,104 @@
+"""periop's workers as real processes, and the traffic to and from them."""
+
+import asyncio
+import os
+import subprocess
+import sys
+
+from periop.streams.admin import lag, partitions_of, reader
+from periop.streams.publisher import Message, Publisher, input_message
+from theatre import KEY
+
+from . import wait_until
+
+PERIOP = [sys.executable, "-m", "periop.app"]
+
+
+def environment(cluster, database=None, **settings):
+    """`settings` become PERIOP_* variables: `engine__silent_after_s=1` sets that engine setting."""
+    named = {"broker": cluster.broker, "prefix": cluster.prefix, "pseudonym_key": KEY.decode(), **settings}
+    if database:
+        named["database"] = database
+    return os.environ | {f"PERIOP_{name.upper()}": str(value) for name, value in named.items()}
+
+
+class WorkerProcess:
+    """`with WorkerProcess(cluster, url, "--model", folder):` runs `periop run`, and stops it gracefully."""
+
+    def __init__(self, cluster, database, *arguments, output=None, **settings):
+        self.cluster = cluster
+        self.process = subprocess.Popen(
+            [*PERIOP, "run", *map(str, arguments)],
+            env=environment(cluster, database, **settings),
+            stdout=output,
+            stderr=output,
+        )
+        self.killed = False
+
+    def kill(self):
+        self.killed = True
+        self.process.kill()
+        self.process.wait()
+
+    def wait_for(self, condition, what, timeout_s=300):
+        def check():
+            assert self.process.poll() is None, f"the worker exited with {self.process.returncode}"
+            return condition()
+
+        return wait_until(check, what, timeout_s)
+
+    def drain(self, timeout_s=300):
+        """Wait until every input so far is journalled, scored and archived."""
+        self.wait_for(lambda: total_lag(self.cluster) == 0, "the lag to drain", timeout_s)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, failure, *_):
+        try:
+            if not (self.killed or failure):
+                self.process.terminate()
+                assert self.process.wait(120) == 0
+        finally:
+            self.kill()
+
+
+def total_lag(cluster, roles=None):
+    """The lag of the first role that has any, in flow order."""
+
+    async def measure():
+        for role, topics in cluster.topics.read_by().items():
+            if role in (roles or [role]):
+                async with reader(cluster, cluster.group(role)) as consumer:
+                    if behind := await lag(consumer, topics):
+                        return behind
+        return 0
+
+    return asyncio.run(measure())
+
+
+def publish(cluster, records):
+    """Send inputs, or raw `Message`s."""
+
+    async def send():
+        async with Publisher.open(cluster) as publisher:
+            await publisher.deliver(
+                r if isinstance(r, Message) else input_message(cluster, r) for r in records
+            )
+
+    asyncio.run(send())
+
+
+def read_topic(cluster, topic):
+    """Every record on it now."""
+
+    async def read():
+        records = []
+        async with reader(cluster) as consumer:
+            consumer.assign(partitions := await partitions_of(consumer, [topic]))
+            ends = await consumer.end_offsets(partitions)
+            while any([await consumer.position(tp) < end for tp, end in ends.items()]):
+                records += [r for batch in (await consumer.getmany(timeout_ms=200)).values() for r in batch]
+        return records
+
+    return asyncio.run(read())
