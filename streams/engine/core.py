@@ -48,6 +48,10 @@ class Engine:
         self._setup_id = event_id(self._setup_json)
 
     def fold(self, entries: Iterable[Journalled]) -> list[Output]:
+        return list(self.carry_out(self.plan(entries)))
+
+    def plan(self, entries: Iterable[Journalled]) -> list[Planned]:
+        """The first half of `fold`: apply the entries, and list the scores and alert checks that are due."""
         plan: list[Planned] = []
         for offset, entry in entries:
             operation = self.operations.get(entry.operation_id)
@@ -59,7 +63,7 @@ class Engine:
             if offset > operation.status.offset:
                 operation.status.offset = offset
                 self._apply(Turn(operation, offset, entry, self.models, self.settings, plan))
-        return list(self._carry_out(plan))
+        return plan
 
     def clock_due_at(self, operation: Operation) -> int:
         """The wall-clock time from which a clock entry would change something."""
@@ -81,7 +85,8 @@ class Engine:
             marker = Status(status.operation_id, turn.offset, heard_at=turn.entry.received_at, freed=True)
             self.operations[status.operation_id] = Operation(marker)
 
-    def _carry_out(self, plan: list[Planned]) -> Iterator[Output]:
+    def carry_out(self, plan: list[Planned]) -> Iterator[Output]:
+        """The second half: score in one batch for each bundle, then apply the alert policy in order."""
         scorable = [step for step in plan if isinstance(step, Due) and step.view.reason is None]
         predictions = {
             model.identity.digest: iter(model.predict(batch))
