@@ -1,4 +1,4 @@
-"""What happened after an operation. Until follow-up is complete there is no label, which is not a negative."""
+"""What happened after an operation. Until follow-up is complete there is no label: not even a negative."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence

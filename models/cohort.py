@@ -80,7 +80,7 @@ class Cohort:
         return Split(train, np.flatnonzero(later & [patient not in trained for patient in self.patients]))
 
 
-def patient_folds(patients: Sequence[str], labels: Floats, count: int, seed: int) -> list[Split]:
+def patient_folds(patients: Sequence[str] | Indices, labels: Floats, count: int, seed: int) -> list[Split]:
     """Each patient is in one fold, and those with the outcome are dealt out evenly."""
     names, patient = np.unique(patients, return_inverse=True)
     had = np.bincount(patient, labels) > 0

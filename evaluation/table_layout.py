@@ -1,0 +1,41 @@
+"""The [table] part of a training configuration: what a table's columns mean."""
+
+from msgspec import Struct
+
+
+class TableFactor(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    column: str
+    fact: str | None = None
+    """The stream's name for it. Without one it is `measure:COLUMN` or `grade:COLUMN`."""
+    unit: str | None = None
+    """Of a laboratory result, if it is not the standard one."""
+    values: dict[str, float | str] = {}
+    """What each text stands for, as the stream would say it."""
+    grades: tuple[str, ...] = ()
+    """Every text, from the least severe; with `cuts`, from the lowest number."""
+    cuts: tuple[float, ...] = ()
+    """The number at which each grade but the first begins."""
+    monotone: int = 0
+
+    def __post_init__(self) -> None:
+        if self.grades and self.cuts and len(self.cuts) != len(self.grades) - 1:
+            raise ValueError(f"{self.column} has {len(self.grades)} grades, so it needs one cut fewer")
+        if list(self.cuts) != sorted(set(self.cuts)):
+            raise ValueError(f"the cuts of {self.column} must rise")
+        if self.monotone not in (-1, 0, 1):
+            raise ValueError(f"monotone is -1, 0 or 1, but {self.column} has {self.monotone}")
+
+
+class TableLayout(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    label: str
+    patient: str | None = None
+    date: str | None = None
+    factors: tuple[str | TableFactor, ...] = ()
+    """Without any, every other column."""
+    without: tuple[str, ...] = ()
+    missing: tuple[str, ...] = ()
+    """Texts that mean no value, besides the usual ones."""
+    positive: tuple[str, ...] = ()
+    negative: tuple[str, ...] = ()
+    """Texts of the label, besides yes and no, true and false, 1 and 0."""
+    min_facts: int = 1

@@ -1,0 +1,87 @@
+"""From a training set to a bundle."""
+
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from ..models.bundle import Bundle, Manifest, Method
+from ..models.cohort import Cohort, Fitted, HeldOut, Progress, quietly
+from ..models.metrics import figures, intervals
+from ..models.roster import Roster
+from ..schemas.record import InvalidInput
+from .drift import spread_files
+from .guards import check_events, check_leaks
+from .provenance import Origin
+from .training_config import TrainingConfig
+from .training_set import TrainingSet
+
+
+def check(data: TrainingSet, config: TrainingConfig) -> None:
+    check_events(data.cohort, config.min_events, data.left_out)
+    check_leaks(data.cohort, config.not_leaks, data.columns)
+
+
+def train(
+    data: TrainingSet,
+    method: Method,
+    config: TrainingConfig,
+    *,
+    start: Bundle | None = None,
+    seed: int = 0,
+    progress: Progress = quietly,
+) -> Bundle:
+    """With `start`, fit that bundle to the data instead of starting afresh."""
+    check(data, config)
+    # Imported by name, so that training trees never loads torch.
+    package, settings = import_module(f"..models.{method}", __package__), getattr(config, method)
+    cohort, origin = data.cohort, data.origin.stated(config.provenance, config.trained_on)
+    if start is None:
+        fitted: Fitted = package.fit(cohort, settings, seed=seed, progress=progress)
+    else:
+        fitted = package.refit(start, cohort, settings, seed=seed, progress=progress)
+        origin = origin.after(Origin(start.manifest.provenance, start.manifest.trained_on))
+    manifest = Manifest(
+        outcome=cohort.outcome,
+        method=method,
+        provenance=origin.provenance,
+        trained_on=origin.description,
+        inputs=fitted.spec or cohort.spec,
+        threshold=fitted.threshold,
+        calibration=fitted.calibration,
+        parameters={
+            **fitted.parameters,
+            "seed": seed,
+            **data.notes,
+            **({"from": start.digest} if start else {}),
+        },
+        label=msgspec.structs.asdict(config.label),
+        validation=validation(cohort, fitted.held_out) | {"left_out": data.left_out},
+    )
+    roster = Roster.of(start.files if start else {}).plus(data.patients)
+    spread = spread_files(cohort.spec, [case.last for case in cohort.cases], fitted.held_out.probabilities)
+    return Bundle.of(manifest, fitted.files | roster.files() | spread)
+
+
+def validation(cohort: Cohort, held_out: HeldOut) -> dict[str, Any]:
+    tested = cohort.take(held_out.cases)
+    found = figures(tested.labels, held_out.probabilities, held_out.thresholds)
+    bounds = intervals(tested.labels, held_out.probabilities, tested.patients, draws=200)
+    return {
+        "scheme": held_out.scheme,
+        **{name: _short(value) for name, value in found.items()},
+        "intervals": {name: list(map(_short, pair)) for name, pair in bounds.items()},
+        "trained_operations": len(cohort),
+        "trained_events": int(cohort.labels.sum()),
+    }
+
+
+def check_destination(folder: Path) -> None:
+    """Before the work, not after it."""
+    if folder.is_file() or (folder.is_dir() and any(folder.iterdir()) and not (folder / "digest").is_file()):
+        raise InvalidInput("bad-setting", f"{folder} exists and is not a bundle: name another --out")
+
+
+def _short(value: float | None) -> float | None:
+    return float(f"{value:.5g}") if isinstance(value, float) else value

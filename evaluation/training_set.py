@@ -1,0 +1,118 @@
+"""From the archive, through the engine, to a cohort: a model is trained on exactly what it will be shown."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+from zlib import crc32
+
+import numpy as np
+
+from ..models.bundle import Method
+from ..models.cohort import Case, Cohort, Progress, quietly
+from ..models.inputs import Floats, Inputs, InputSpec
+from ..models.model import Identity, Prediction
+from ..schemas.outputs import Outcome, Provenance
+from ..schemas.record import InvalidInput
+from ..storage.archive import Archive, OperationRow
+from ..streams.engine import Engine, EngineSettings
+from .input_spec import Census
+from .labels import archive_labels
+from .provenance import Origin, origin_of, source_of
+from .training_config import TrainingConfig
+
+MOMENTS = 8
+"""Kept for each operation."""
+
+
+class TrainingSet(NamedTuple):
+    cohort: Cohort
+    origin: Origin
+    left_out: dict[str, int]
+    """How many operations are not in the cohort, by reason."""
+    patients: Sequence[str]
+    """The names under which the bundle remembers them."""
+    notes: dict[str, Any] = {}
+    """For the manifest's parameters."""
+    columns: dict[str, str] = {}
+    """For a table, the column that each fact came from."""
+
+
+@dataclass
+class _Recorder:
+    """Stands where the model will stand, and keeps what it is shown."""
+
+    identity: Identity
+    spec: InputSpec
+    seen: list[Inputs] = field(default_factory=list)
+
+    def predict(self, batch: Sequence[Inputs]) -> list[Prediction]:
+        self.seen += batch
+        return [Prediction(0.0)] * len(batch)
+
+
+def training_set(
+    archive: Archive,
+    outcome: Outcome,
+    method: Method,
+    config: TrainingConfig,
+    *,
+    spec: InputSpec | None = None,
+    rows: Sequence[OperationRow] | None = None,
+    settings: EngineSettings | None = None,
+    progress: Progress = quietly,
+) -> TrainingSet:
+    """With `spec`, an existing bundle's inputs; otherwise those that `config` chooses."""
+    operations = archive.operations() if rows is None else rows
+    labels = archive_labels(archive, operations, outcome, config.label)
+    labelled = {row.operation_id: row for row in operations if labels[row.operation_id].label is not None}
+    if not labelled:
+        raise InvalidInput(
+            "too-few-events",
+            f"none of {len(operations):,} operations has a label for {outcome}: follow-up is incomplete",
+        )
+    if spec is None:
+        census = Census(outcome)
+        for done, journal in enumerate(archive.journals(list(labelled)), 1):
+            census.add(journal)
+            progress("Finding the variables", done, len(labelled))
+        spec = census.spec(config.choice(method), method)
+
+    recorder = _Recorder(Identity("training", outcome, method, Provenance.UNKNOWN, 0.5), spec)
+    engine = Engine([], [recorder], settings)
+    cases = []
+    sources: Counter[str] = Counter()
+    for done, journal in enumerate(archive.journals(list(labelled)), 1):
+        key = journal[0].entry.operation_id
+        engine.fold(journal)
+        engine.operations.clear()
+        seen, recorder.seen = recorder.seen, []
+        if seen:
+            patient, had = labels[key]
+            cases.append(
+                Case(key, patient, labelled[key].began_at, bool(had), _sampled(seen), _statics(seen))
+            )
+            sources[source_of(journal)] += 1
+        progress("Replaying operations", done, len(labelled))
+    left_out = {"no label": len(operations) - len(labelled), "never scored": len(labelled) - len(cases)}
+    names = ((case.patient, labelled[case.operation_id].patient_id) for case in cases)
+    patients = [name for both in names for name in both if name]
+    return TrainingSet(Cohort(outcome, spec, cases), origin_of(sources), left_out, patients)
+
+
+def _sampled(seen: Sequence[Inputs]) -> tuple[Inputs, ...]:
+    """The first and last moments and an even spread between, shifted so that a cohort covers every stage."""
+    earlier = list({inputs.at: inputs for inputs in seen if inputs.at != seen[-1].at}.values())
+    if len(earlier) >= MOMENTS:
+        shift = crc32(seen[-1].operation_id.encode()) / 2**32
+        places = (np.arange(MOMENTS - 2) + shift) * (len(earlier) - 1) / (MOMENTS - 2)
+        earlier = [earlier[0], *(earlier[1 + int(place)] for place in places)]
+    return (*earlier, seen[-1])
+
+
+def _statics(seen: Sequence[Inputs]) -> Floats:
+    last = seen[-1]
+    statics = np.full((len(last.bins), len(last.static)), np.nan)
+    for inputs in seen:
+        statics[max(len(inputs.bins) - 1, 0) :] = inputs.static
+    return statics

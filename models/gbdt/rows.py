@@ -1,0 +1,111 @@
+"""A cohort as rows, after NL-SRC's preparation."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, fields, replace
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from ..cohort import Cohort, Indices, Split, patient_folds
+from ..inputs import Factor, Floats, InputSpec
+from .features import Column, Features
+from .settings import Scheme
+
+
+@dataclass(frozen=True)
+class Rows:
+    """One row for each sampled moment. An operation's weights add up to 1, however long it was."""
+
+    spec: InputSpec
+    values: Floats
+    labels: Floats
+    weights: Floats
+    stages: Floats
+    cases: Indices
+    patients: Indices
+    last: NDArray[np.bool_]
+
+    @classmethod
+    def of(cls, cohort: Cohort, last_weight: float = 1) -> "Rows":
+        held = [case.moments if last_weight < 1 else case.moments[-1:] for case in cohort.cases]
+        moments, counts = [inputs for some in held for inputs in some], np.array(list(map(len, held)))
+        cases = np.arange(len(cohort)).repeat(counts)
+        last = np.diff(cases, append=len(cohort)) > 0
+        return cls(
+            cohort.spec,
+            Features(cohort.spec).matrix(moments),
+            cohort.labels[cases],
+            (1 - last_weight) / counts[cases] + last_weight * last,
+            np.array([len(inputs.bins) for inputs in moments], np.float64),
+            cases,
+            np.unique(cohort.patients, return_inverse=True)[1][cases],
+            last,
+        )
+
+    @property
+    def columns(self) -> list[Column]:
+        return Features(self.spec).columns
+
+    def take(self, rows: Indices | NDArray[np.bool_]) -> "Rows":
+        return Rows(self.spec, *(getattr(self, field.name)[rows] for field in fields(self)[1:]))
+
+    def of_cases(self, cases: Indices) -> "Rows":
+        return self.take(np.isin(self.cases, cases))
+
+    def ends(self) -> "Rows":
+        """Each operation's last moment alone."""
+        return replace(self.take(self.last), weights=np.ones(self.last.sum()))
+
+    def folds(self, count: int, seed: int) -> list[Split]:
+        return patient_folds(self.patients, self.labels, count, seed)
+
+    def thinned(self, per_event: int, seed: int) -> "Rows":
+        """Every event, and a sample of the other rows that is weighted to stand for them all."""
+        events = self.labels > 0
+        share = min(per_event * events.sum() / max((~events).sum(), 1), 1)
+        kept = events | (np.random.default_rng(seed).random(len(events)) < share)
+        return replace(self, weights=np.where(events, self.weights, self.weights / share)).take(kept)
+
+    def under(self, spec: InputSpec) -> "Rows":
+        """The same rows with only some of the inputs."""
+        if spec == self.spec:
+            return self
+        names, factors = [column.name for column in self.columns], len(spec.factors)
+        kept = [self.spec.factors.index(factor) for factor in spec.factors]
+        for column in Features(spec).columns[factors:]:
+            # A channel has no `last` column while its latest value is also a factor.
+            kept.append(names.index(column.name if column.name in names else column.source))
+        return replace(self, spec=spec, values=self.values[:, kept])
+
+    def prepared(self, scheme: Scheme) -> "Rows":
+        """Without constant factors, and with the number, the grade or both of a factor that has the two."""
+        factors = self.values[:, : len(self.spec.factors)]
+        missing = np.isnan(factors)
+        varies = (np.fmin.reduce(factors) < np.fmax.reduce(factors)) | (missing.any(0) & ~missing.all(0))
+        useful = [factor for factor, kept in zip(self.spec.factors, varies, strict=True) if kept]
+        preferred = {_quantity(factor) for factor in useful if _form(factor) == scheme}
+        chosen = [
+            factor for factor in useful if _form(factor) == scheme or _quantity(factor) not in preferred
+        ]
+        return self.under(_with(self.spec, tuple(chosen), self.spec.channels))
+
+    def only(self, sources: Collection[str]) -> "Rows":
+        factors = tuple(factor for factor in self.spec.factors if factor.fact in sources)
+        return self.under(_with(self.spec, factors, tuple(c for c in self.spec.channels if c in sources)))
+
+
+def _quantity(factor: Factor) -> str:
+    """`lab:albumin` and `grade:albumin` are the number and the grade of one thing."""
+    kind, _, name = factor.fact.partition(":")
+    return name if kind in ("lab", "measure", "grade") else factor.fact
+
+
+def _form(factor: Factor) -> Scheme:
+    return "grade" if factor.cuts or factor.levels or factor.equals is not None else "number"
+
+
+def _with(spec: InputSpec, factors: tuple[Factor, ...], channels: tuple[str, ...]) -> InputSpec:
+    fewer = msgspec.structs.replace(spec, factors=factors, channels=channels)
+    min_bins = spec.min_bins if fewer.monitor_columns else 0
+    return msgspec.structs.replace(fewer, min_facts=min(spec.min_facts, len(fewer.facts)), min_bins=min_bins)

@@ -1,0 +1,59 @@
+"""The [gbdt] table of a training configuration."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta, Struct
+
+from ...schemas.record import InvalidInput
+
+Value = bool | int | float
+Scheme = Literal["grade", "number", "both"]
+
+PARAMETERS: dict[str, Value] = {
+    "learning_rate": 0.04,
+    "max_depth": 3,
+    "min_sum_hessian_in_leaf": 1.0,
+    "feature_fraction": 0.3,
+    "bagging_fraction": 0.8,
+    "extra_trees": False,
+    "lambda_l1": 0.0,
+    "lambda_l2": 10.0,
+    "path_smooth": 0.0,
+    "max_bin": 63,
+}
+"""The LightGBM parameters that can be set or searched, and where a search starts."""
+
+GRID: tuple[dict[str, tuple[Value, ...]], ...] = (
+    {"max_depth": (2, 3, 5), "min_sum_hessian_in_leaf": (0.2, 1.0, 5.0)},
+    {"extra_trees": (False, True), "feature_fraction": (0.15, 0.3, 0.6)},
+    {"lambda_l2": (1.0, 10.0, 50.0)},
+)
+
+
+class GbdtSettings(Struct, frozen=True, forbid_unknown_fields=True):
+    validation: Annotated[str, Meta(pattern=r"^(([2-9]|1\d|20)-fold|holdout|2:1|1:2)$")] = "5-fold"
+    scheme: Scheme = "grade"
+    """Which to keep where a factor has both a number and a grade."""
+    top: Annotated[int, Meta(gt=0)] | None = None
+    """Keep only so many of the most important facts and channels."""
+    parameters: dict[str, Value] = {}
+    """Fixed: these are not searched."""
+    grid: tuple[dict[str, tuple[Value, ...]], ...] = GRID
+    inner_folds: Annotated[int, Meta(ge=2, le=10)] = 3
+    max_trees: Annotated[int, Meta(gt=0, le=10_000)] = 1_500
+    last_weight: Annotated[float, Meta(ge=0, le=1)] = 0.3
+    """The share of an operation's weight that goes to its last moment. All its moments share the rest."""
+    local_fit: Literal["recalibrate", "fine-tune"] = "recalibrate"
+
+    @classmethod
+    def of(cls, table: Mapping[str, Any]) -> "GbdtSettings":
+        try:
+            settings = msgspec.convert(table, cls)
+        except msgspec.ValidationError as error:
+            raise InvalidInput("bad-setting", f"[gbdt]: {error}") from None
+        if unknown := set(settings.parameters).union(*settings.grid) - PARAMETERS.keys():
+            known = ", ".join(PARAMETERS)
+            raise InvalidInput("bad-setting", f"[gbdt] has no parameter {min(unknown)}; it has {known}")
+        return settings

@@ -1,0 +1,144 @@
+"""Training and validation. Preparation, tuning, factor choice, calibration and threshold are one procedure,
+which runs afresh inside each validation fold."""
+
+import os
+import re
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+from lightgbm import Booster
+
+from ...schemas.record import InvalidInput
+from ..bundle import Bundle
+from ..calibration import Calibration
+from ..cohort import Cohort, Fitted, HeldOut, Progress, Split, quietly
+from ..inputs import Floats, InputSpec
+from ..metrics import best_threshold
+from .boosting import Parameters, cross_fit, grow, log_odds, search
+from .model import TREES, booster_of
+from .rows import Rows
+from .settings import PARAMETERS, GbdtSettings
+from .trees import importance
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+class Trained(NamedTuple):
+    spec: InputSpec
+    booster: Booster
+    parameters: Parameters
+    calibration: Calibration
+    threshold: float
+
+    def probabilities(self, rows: Rows) -> Floats:
+        return self.calibration(log_odds(self.booster, rows.under(self.spec).values), rows.stages)
+
+    def ranking(self, rows: Rows) -> dict[str, float]:
+        """Facts and channels by importance."""
+        return importance(self.booster, [column.source for column in rows.under(self.spec).columns])
+
+
+def fit(cohort: Cohort, settings: Mapping[str, Any], *, seed: int, progress: Progress = quietly) -> Fitted:
+    chosen = GbdtSettings.of(settings)
+    return _validated(cohort, chosen, lambda rows: train(rows, chosen, seed), seed, progress)
+
+
+def refit(
+    bundle: Bundle, cohort: Cohort, settings: Mapping[str, Any], *, seed: int, progress: Progress = quietly
+) -> Fitted:
+    """Keep a bundle's trees and recalibrate them, or first add trees for what they miss at this site."""
+    chosen = GbdtSettings.of(settings)
+    inherited = bundle.manifest.parameters
+    parameters = {name: inherited.get(name, value) for name, value in PARAMETERS.items()} | chosen.parameters
+
+    def adapt(rows: Rows) -> Trained:
+        start = booster_of(bundle)
+        if chosen.local_fit == "fine-tune":
+            return finish(rows, parameters, chosen, seed, start)
+        return _calibrated(rows, start, parameters, log_odds(start, rows.values))
+
+    return _validated(cohort, chosen, adapt, seed, progress)
+
+
+def train(rows: Rows, settings: GbdtSettings, seed: int) -> Trained:
+    rows = rows.prepared(settings.scheme)
+    if not rows.values.size:
+        raise InvalidInput("no-inputs", "every factor is the same for all operations: nothing can be learnt")
+    trained = finish(rows, search(rows, settings, seed), settings, seed)
+    return trained if settings.top is None else reduced(trained, rows, settings.top, settings, seed)
+
+
+def reduced(full: Trained, rows: Rows, top: int, settings: GbdtSettings, seed: int) -> Trained:
+    """The same training on the most important factors, with the same parameters."""
+    return finish(rows.under(full.spec).only(list(full.ranking(rows))[:top]), full.parameters, settings, seed)
+
+
+def finish(
+    rows: Rows, parameters: Parameters, settings: GbdtSettings, seed: int, start: Booster | None = None
+) -> Trained:
+    inner = cross_fit(rows, parameters, settings, seed, start)
+    return _calibrated(rows, grow(rows, parameters, inner.trees, seed, start), parameters, inner.log_odds)
+
+
+def _calibrated(rows: Rows, booster: Booster, parameters: Parameters, held_out: Floats) -> Trained:
+    calibration = Calibration.fit(held_out, rows.labels, rows.stages, rows.weights)
+    threshold = best_threshold(rows.labels[rows.last], calibration(held_out, rows.stages)[rows.last])
+    return Trained(rows.spec, booster, parameters, calibration, threshold)
+
+
+def splits(cohort: Cohort, mode: str, seed: int) -> tuple[str, list[Split]]:
+    """NL-SRC's three training modes, and a quick one, each with its description."""
+    if mode == "2:1":
+        return "the earlier two thirds against the last third", [cohort.by_date(2 / 3)]
+    if mode == "1:2":
+        return "the first third against the rest", [cohort.by_date(1 / 3)]
+    if mode == "holdout":
+        return "a fifth of the patients held out", cohort.folds(5, seed)[:1]
+    return f"{mode} cross-validation by patient", cohort.folds(int(mode.removesuffix("-fold")), seed)
+
+
+def each(work: Callable[[T], R], items: Sequence[T], task: str, progress: Progress) -> list[R]:
+    """Side by side, one core each: LightGBM's own threads gain little here, and stall on a busy host."""
+    results: list[R] = []
+    progress(task, 0, len(items))
+    cores = int(os.environ.get("OMP_NUM_THREADS") or min(os.cpu_count() or 1, 8))
+    with ThreadPoolExecutor(cores) as pool:
+        for result in pool.map(work, items):
+            results.append(result)
+            progress(task, len(results), len(items))
+    return results
+
+
+def _validated(
+    cohort: Cohort,
+    settings: GbdtSettings,
+    procedure: Callable[[Rows], Trained],
+    seed: int,
+    progress: Progress,
+) -> Fitted:
+    rows = Rows.of(cohort, settings.last_weight)
+    scheme, folds = splits(cohort, settings.validation, seed)
+    parts = [np.arange(len(cohort)), *(fold.train for fold in folds)]
+    whole, *others = each(
+        lambda cases: procedure(rows.of_cases(cases)), parts, "Tuning and fitting", progress
+    )
+    ends, tested = rows.ends(), list(zip(others, (fold.test for fold in folds), strict=True))
+    held_out = HeldOut(
+        scheme,
+        np.concatenate([cases for _, cases in tested]),
+        np.concatenate([trained.probabilities(ends.take(cases)) for trained, cases in tested]),
+        np.concatenate([np.full(len(cases), trained.threshold) for trained, cases in tested]),
+    )
+    leading = {name: round(share, 4) for name, share in list(whole.ranking(ends).items())[:15]}
+    parameters = {**whole.parameters, "trees": whole.booster.num_trees(), "importance": leading}
+    files = {TREES: _text(whole.booster)}
+    return Fitted(files, parameters, whole.calibration.stored(), whole.threshold, held_out, whole.spec)
+
+
+def _text(booster: Booster) -> bytes:
+    """LightGBM's text, without each column's least and greatest value: those belong to single patients."""
+    unranged = "feature_infos=" + " ".join(["none"] * booster.num_feature())
+    return re.sub(r"(?m)^feature_infos=.*$", unranged, booster.model_to_string()).encode()
