@@ -1,0 +1,6 @@
+"""DoseFormer: a CNN-LSTM with attention over time, then attention over a graph of similar patients."""
+
+from .fitting import fit, refit
+from .model import DoseFormerModel, Reading
+
+__all__ = ["DoseFormerModel", "Reading", "fit", "refit"]

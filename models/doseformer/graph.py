@@ -1,0 +1,135 @@
+"""The patient graph's nodes in every version, and the search for an operation's nearest.
+
+Version N holds the training cohort and the nodes at offsets from N - MAX_GRAPH_NODES up to N. Directions are
+rounded to integers small enough for float32 to multiply and add exactly, so a search gives the same answer
+in any batch, on any processor and whatever later nodes are held.
+"""
+
+from collections.abc import Collection, Iterable
+from hashlib import blake2b
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..cohort import Indices
+from ..model import MAX_GRAPH_NODES
+
+REACH = 4_096
+"""The most nodes that one search compares. Beyond it, only the cells nearest to the operation are searched."""
+CELLS = 256
+EMBEDDING = np.dtype("<f2")
+NONE = -1
+"""The row of a neighbour that the graph is too small to supply."""
+
+Integers = NDArray[np.int64]
+
+_LENGTH = 2_048  # a dot product stays below 2**24
+_ROW_BITS = 24
+_BARRED = -(2**62)
+_COHORT = -1  # the offset of a training node
+
+
+def owners(patients: Iterable[str]) -> Integers:
+    """Patients as numbers, to keep each out of their own neighbours."""
+    return np.frombuffer(b"".join(blake2b(name.encode(), digest_size=8).digest() for name in patients), "<i8")
+
+
+def _directions(embeddings: NDArray[Any]) -> NDArray[np.float32]:
+    exact = embeddings.astype(np.float64)
+    lengths = np.sqrt((exact * exact).sum(-1, keepdims=True)).clip(1e-12)
+    return np.asarray((exact / lengths * _LENGTH).round(), np.float32)
+
+
+class Graph:
+    """Rows hold the cohort first, then the other nodes by offset."""
+
+    def __init__(self, embeddings: NDArray[Any], patients: Integers, outcomes: NDArray[Any]) -> None:
+        self.cohort_size = len(embeddings)
+        self._centres = _directions(embeddings[:: -(-len(embeddings) // CELLS)])
+        self._size = 0
+        self.embeddings = np.empty((0, embeddings.shape[1]), EMBEDDING)
+        self._directions = np.empty(self.embeddings.shape, np.float32)
+        self.owners, self.offsets, self._cells = np.empty((3, 0), np.int64)
+        self.outcomes = np.empty(0, np.int8)
+        """1 or -1, and 0 if unknown."""
+        self._by_cell: Integers | None = None
+        self.add(np.full(len(embeddings), _COHORT), embeddings, patients)
+        self.outcomes[: len(outcomes)] = outcomes
+
+    def add(self, offsets: Integers, embeddings: NDArray[Any], patients: Integers) -> None:
+        """`offsets` ascend, and follow every offset held."""
+        first, end = self._size, self._size + len(offsets)
+        if end > len(self.offsets):
+            self._keep(np.arange(first), room=end + first // 2)
+        self._size, new = end, slice(first, end)
+        self.offsets[new], self.embeddings[new], self.owners[new] = offsets, embeddings, patients
+        self._directions[new] = _directions(self.embeddings[new])
+        self._cells[new] = (self._directions[new] @ self._centres.T).argmax(1)
+        if self._by_cell is not None:
+            keys = self._cell_keys(first)
+            self._by_cell = np.insert(self._by_cell, self._by_cell.searchsorted(keys), keys)
+
+    def remove(self, offsets: Collection[int]) -> None:
+        kept = np.flatnonzero(~np.isin(self.offsets[: self._size], list(offsets)))
+        self._keep(kept, room=len(self.offsets))
+        self._size, self._by_cell = len(kept), None
+
+    def nearest(
+        self, embeddings: NDArray[Any], patients: Integers, versions: Integers, count: int
+    ) -> Indices:
+        """[operations, count]: the rows of each one's nearest nodes, nearest first, then NONE."""
+        directions = _directions(embeddings)
+        spans = self.offsets[: self._size].searchsorted([(versions - MAX_GRAPH_NODES).clip(0), versions]).T
+        found = np.full((len(embeddings), count), NONE)
+        small = spans[:, 1] <= REACH
+        for at in range(0, small.sum(), 64):  # a block's keys stay in the processor's cache
+            block = np.flatnonzero(small)[at : at + 64]
+            first, end = spans[block].T
+            rows = np.arange(end.max())
+            barred = self.owners[: len(rows)] == patients[block, None]
+            later = rows[self.cohort_size :]
+            barred[:, self.cohort_size :] |= (later < first[:, None]) | (later >= end[:, None])
+            best = _best(directions[block] @ self._directions[: len(rows)].T, rows, barred, count)
+            found[block, : best.shape[1]] = best
+        for index in np.flatnonzero(~small):
+            rows = self._within_reach(directions[index], *spans[index])
+            similarity = self._directions.take(rows, 0) @ directions[index]
+            best = _best(similarity[None], rows, self.owners.take(rows)[None] == patients[index], count)
+            found[index, : best.shape[1]] = best
+        return found
+
+    def _within_reach(self, direction: NDArray[np.float32], first: int, end: int) -> Indices:
+        """The version's rows, from the nearest cell outwards and latest first in each, until REACH are found."""
+        if self._by_cell is None:
+            self._by_cell = self._cell_keys(0)
+        cells = np.argsort(-(self._centres @ direction), kind="stable")
+        # Each cell has two runs of `_by_cell`: its nodes within the version, and its part of the cohort.
+        bounds = np.arange(len(cells))[:, None] << _ROW_BITS | [first, end, 0, self.cohort_size]
+        starts, stops = self._by_cell.searchsorted(bounds)[cells].reshape(-1, 2).T
+        taken = (stops - starts).cumsum().clip(max=REACH)
+        counts = np.diff(taken, prepend=0)
+        places = (stops - taken).repeat(counts) + np.arange(taken[-1])
+        return np.asarray(self._by_cell.take(places) & (1 << _ROW_BITS) - 1)
+
+    def _cell_keys(self, first: int) -> Integers:
+        return np.sort(self._cells[first : self._size] << _ROW_BITS | np.arange(first, self._size))
+
+    def _keep(self, rows: Indices, room: int) -> None:
+        for name in ("embeddings", "owners", "offsets", "outcomes", "_directions", "_cells"):
+            old = getattr(self, name)
+            new = np.zeros((room, *old.shape[1:]), old.dtype)
+            new[: len(rows)] = old[rows]
+            setattr(self, name, new)
+
+
+def _best(similarity: NDArray[np.float32], rows: Indices, barred: NDArray[np.bool_], count: int) -> Indices:
+    """The row is part of the key, so that a tie always goes to the later node."""
+    keys = similarity.astype(np.int64)
+    keys <<= _ROW_BITS
+    keys |= rows
+    keys[barred] = _BARRED
+    if len(rows) > count:
+        keys.partition(-count, axis=1)
+    best = np.sort(keys[:, -count:])[:, ::-1]
+    return np.where(best == _BARRED, NONE, best & (1 << _ROW_BITS) - 1)

@@ -1,0 +1,56 @@
+"""The `[doseformer]` table of a training configuration, and what a bundle keeps of it."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta, Struct
+
+from ...schemas.record import InvalidInput
+from .network import Shape
+
+Share = Annotated[float, Meta(ge=0, lt=1)]
+Count = Annotated[int, Meta(ge=1)]
+
+
+class Settings(Struct, frozen=True, forbid_unknown_fields=True):
+    shape: Shape = Shape()
+    folds: Annotated[int, Meta(ge=2, le=20)] = 5
+    members: Count = 1
+    """Networks to average. Each leaves out a fold of its own, which calibrates and validates."""
+    loss: Literal["cross-entropy", "mse"] = "cross-entropy"
+    last_share: Share = 0.2
+    """The part of an operation's loss that its last prefix takes. The rest is spread over every prefix."""
+    epochs: Count = 12
+    batch: Count = 64
+    learning_rate: Annotated[float, Meta(gt=0, le=1)] = 0.003
+    weight_decay: Annotated[float, Meta(ge=0)] = 0.1
+    dropout: Share = 0.1
+    input_dropout: Share = 0.1
+    """The chance that a channel or a factor is hidden from an operation in one epoch."""
+    noise: Annotated[float, Meta(ge=0)] = 0.0
+    forecast: float = 0.0
+    refit: Literal["recalibrate", "fine-tune"] = "recalibrate"
+    """What `periop train --from` does."""
+
+    def __post_init__(self) -> None:
+        if self.members > self.folds:
+            raise ValueError(f"{self.members} members need a fold each, but folds is {self.folds}")
+
+    def updated(self, table: Mapping[str, Any]) -> "Settings":
+        try:
+            return msgspec.convert({**msgspec.to_builtins(self), **table}, Settings)
+        except msgspec.ValidationError as error:
+            raise InvalidInput("bad-config", f"[doseformer]: {error}") from error
+
+
+class Stored(Struct, frozen=True, kw_only=True):
+    """A manifest's `parameters`."""
+
+    layout: Literal[1] = 1
+    """Of the features, the weight files and a node's embedding."""
+    settings: Settings
+
+
+def member_file(index: int) -> str:
+    return f"member-{index}.safetensors"
