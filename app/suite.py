@@ -9,13 +9,15 @@ from typing import NamedTuple
 from ..schemas.outputs import AlertCause, AlertEvent, AlertState, RiskEvent, Trigger
 from ..schemas.phases import ENDED, MONITORED, Phase
 from ..schemas.record import HOUR, MINUTE
-from ..streams.client import Event, wall_clock
+from ..streams.client import Event
 from . import words
 
 SHOWN_FOR = 12 * HOUR
 """After its newest data, for an operation with no alert that nobody closes."""
 OVERDUE_AFTER = 15 * MINUTE
 """A score that follows the monitor is no longer shown as current after this."""
+LATE_AFTER = 6 * MINUTE
+"""More than a bin, because without the archive only scores tell the data's age."""
 TREND_OVER = 15 * MINUTE
 TREND_ODDS = 1.25
 """A smaller change in the odds is called steady."""
@@ -124,6 +126,9 @@ class Case:
     def ended(self) -> bool:
         return self.freed or self.phase in ENDED
 
+    def data_late(self, now: int) -> bool:
+        return self.phase in MONITORED and now - self.data_at > LATE_AFTER
+
     def overdue(self, series: Series, now: int) -> bool:
         """The next score should have come by now, so this one must not pass for current."""
         expected = series.follows_monitor and self.phase in MONITORED
@@ -149,11 +154,6 @@ class Suite:
                 del self.cases[case.operation_id]
         cases = (case for case in self.cases.values() if not case.ended)
         return sorted(cases, key=lambda case: (natural_order(case.location), case.operation_id))
-
-
-def history() -> dict[type[Event], int]:
-    """Where to start reading to learn how things stand. An alert may have been raised days before."""
-    return {AlertEvent: 0, RiskEvent: wall_clock() - SHOWN_FOR}
 
 
 def natural_order(name: str | None) -> tuple[bool, str]:

@@ -14,6 +14,12 @@ OUTCOMES = {
 }
 """In the order that they are shown."""
 
+_FACTORS = {
+    "age_years": "Age", "asa": "ASA", "bmi": "BMI", "classes": "Class", "elapsed_min": "Minutes in theatre",
+    "height_cm": "Height, cm", "weight_kg": "Weight, kg", "spo2": "SpO₂", "inr": "INR", "rcri": "RCRI",
+    "art_sys": "Arterial systolic", "art_dia": "Arterial diastolic", "art_mean": "Arterial mean",
+    "nibp_sys": "Cuff systolic", "nibp_dia": "Cuff diastolic", "nibp_mean": "Cuff mean", "copd": "COPD",
+}  # fmt: skip
 _REASONS = {
     NoScore.TOO_FEW_FACTS: "too few facts",
     NoScore.TOO_FEW_VITALS: "too few vitals",
@@ -37,6 +43,14 @@ def phase(value: Phase) -> str:
 
 def reason(value: NoScore | None) -> str:
     return _REASONS.get(value or NoScore.UNKNOWN, "reason unknown")
+
+
+def factor(name: str) -> str:
+    """An input's name, such as `lab:albumin` or `classes=thoracic`."""
+    fact, _, level = name.partition("=")
+    kind, _, bare = fact.rpartition(":")
+    text = _FACTORS.get(bare) or plain(bare) + (" given" if kind == "dose" else "")
+    return f"{text}: {level.replace('_', ' ')}" if level else text
 
 
 def percent(probability: float) -> str:

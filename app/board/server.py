@@ -1,0 +1,127 @@
+"""The board's pages. Each is whole HTML, which a small script fetches again and merges in place."""
+
+import asyncio
+import ssl
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+from jinja2 import Environment, FileSystemLoader, StrictUndefined
+from sqlalchemy.exc import SQLAlchemyError
+from yarl import URL
+
+from ...schemas.phases import RANK, Phase
+from ...storage import recent
+from ...storage.archive import Archive
+from ...streams.client import wall_clock
+from ...streams.cluster import Cluster
+from .. import words
+from .access import HEADERS, guard
+from .feed import Feed
+from .story import Stories
+from .timeline import Timeline, sparkline
+from .wall import Wall, is_simulated
+
+PAGE_SIZE = 50
+
+_FOLDER = Path(__file__).parent
+_templates = Environment(
+    loader=FileSystemLoader(_FOLDER / "templates"),
+    autoescape=True,
+    undefined=StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+_templates.globals |= {"words": words, "sparkline": sparkline, "is_simulated": is_simulated}
+_templates.globals |= {"Phase": Phase, "RANK": RANK}
+_templates.filters["factor"] = words.factor
+
+
+class Pages:
+    def __init__(self, feed: Feed, archive: Archive, now: Callable[[], int]) -> None:
+        self._feed, self._archive, self._now = feed, archive, now
+        self._stories = Stories(archive)
+
+    async def wall(self, request: web.Request) -> web.Response:
+        only, alerts_only = request.query.getall("theatre", []), "alerts" in request.query
+        wall = Wall.of(self._feed.suite.open_cases(self._now()), self._feed.theatres, only, alerts_only)
+        return self._page("wall", wall=wall, alerts_only=alerts_only, only=only)
+
+    async def operation(self, request: web.Request) -> web.Response:
+        # The id is in the query, because a browser would rewrite some ids, such as "..", in a path.
+        operation_id = _identifier(request, "id")
+        story = await asyncio.to_thread(self._stories.read, operation_id)
+        if story is None:
+            return self._page("notice", 404, heading="No such operation", detail=operation_id)
+        return self._page("operation", story=story, timeline=Timeline(story, self._now()))
+
+    async def operations(self, request: web.Request) -> web.Response:
+        def read() -> list[recent.Head]:
+            before = recent.heads(self._archive, ids=[_identifier(request, "before")])
+            return recent.latest(self._archive, PAGE_SIZE + 1, before[0] if before else None)
+
+        heads = await asyncio.to_thread(read)
+        return self._page("operations", heads=heads[:PAGE_SIZE], more=len(heads) > PAGE_SIZE)
+
+    @web.middleware
+    async def without_archive(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        try:
+            return await handler(request)
+        except SQLAlchemyError:
+            return self._page("notice", 503, heading="The archive does not answer", detail="Trying again.")
+
+    def _page(self, name: str, status: int = 200, **shown: Any) -> web.Response:
+        feed = self._feed
+        html = _templates.get_template(f"{name}.html").render(
+            shown, now=self._now(), warnings=feed.warnings, current=feed.follower.current
+        )
+        return web.Response(text=html, status=status, content_type="text/html")
+
+
+def _identifier(request: web.Request, name: str) -> str:
+    text = request.query.get(name, "")
+    if "\0" in text:
+        raise web.HTTPBadRequest(text="An operation's id cannot hold a NUL.")
+    return text
+
+
+async def _add_headers(_: web.Request, response: web.StreamResponse) -> None:
+    response.headers.update(HEADERS)
+
+
+@asynccontextmanager
+async def serve_board(
+    cluster: Cluster,
+    archive: Archive,
+    host: str = "127.0.0.1",
+    port: int = 0,
+    now: Callable[[], int] = wall_clock,
+    *,
+    password: str | None = None,
+    tls: ssl.SSLContext | None = None,
+) -> AsyncIterator[str]:
+    """Serve until the block ends, and give the URL. Port 0 takes any that is free."""
+    feed = Feed(cluster, archive, now)
+    pages = Pages(feed, archive, now)
+    app = web.Application(middlewares=[guard(host, password), pages.without_archive])
+    app.on_response_prepare.append(_add_headers)
+    app.router.add_get("/", pages.wall)
+    app.router.add_get("/operation", pages.operation)
+    app.router.add_get("/operations", pages.operations)
+    app.router.add_static("/static", _FOLDER / "static")
+    runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)  # a URL names an operation
+    await runner.setup()
+    feeding = asyncio.create_task(feed.run())
+    try:
+        await web.TCPSite(runner, host, port, ssl_context=tls).start()
+        yield str(
+            URL.build(scheme="https" if tls else "http", host=host, port=runner.addresses[0][1], path="/")
+        )
+    finally:
+        feeding.cancel()
+        await runner.cleanup()
+        with suppress(asyncio.CancelledError):
+            await feeding

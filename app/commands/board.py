@@ -1,0 +1,51 @@
+"""periop board"""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option, Typer
+
+from ..options import Broker, Database, SettingsFile
+
+app = Typer()
+
+
+@app.command()
+def board(
+    host: Annotated[str, Option(help="Any address but loopback needs PERIOP_BOARD_PASSWORD.")] = "127.0.0.1",
+    port: Annotated[int, Option(min=0, max=65535, help="0 takes any that is free.")] = 8080,
+    certificate: Annotated[
+        Path | None,
+        Option(
+            exists=True, dir_okay=False, help="Serve HTTPS: a PEM file with the key and certificate chain."
+        ),
+    ] = None,
+    broker: Broker = None,
+    database: Database = None,
+    settings_file: SettingsFile = None,
+) -> None:
+    """Serve the live theatre board, with a page for each operation."""
+    import asyncio
+    import signal
+    import sys
+
+    from ..board import serve_board
+    from ..board.access import is_loopback, tls_context
+    from ..settings import Settings
+
+    settings = Settings.load(settings_file, broker=broker, database=database)
+    password = settings.board_password.get_secret_value() if settings.board_password else None
+    tls = tls_context(certificate) if certificate else None
+
+    async def serve() -> None:
+        stop = asyncio.Event()
+        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stop.set)
+        async with serve_board(
+            settings.cluster(), settings.archive(), host, port, password=password, tls=tls
+        ) as url:
+            if not (tls or is_loopback(host)):
+                print("periop: not encrypted: use --certificate, or a proxy that adds TLS", file=sys.stderr)
+            print(f"The board is at {url}", flush=True)
+            await stop.wait()
+
+    asyncio.run(serve())

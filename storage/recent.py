@@ -1,0 +1,72 @@
+"""Reads for following the archive as it grows. Each uses an index, so none slows as the archive fills."""
+
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from sqlalchemy import Select, and_, func, or_, select
+
+from ..schemas import wire
+from ..schemas.journal import JournalEntry, Journalled
+from . import tables
+from .archive import Archive
+
+_IDS_PER_QUERY = 50
+_operation, _journal = tables.operations.c, tables.journal.c
+
+
+class Head(NamedTuple):
+    """An operation, and how far its journal has come."""
+
+    operation_id: str
+    location: str | None
+    procedure: str | None
+    began_at: int
+    last_at: int
+    offset: int
+
+
+def heads(archive: Archive, *, since: int | None = None, ids: Collection[str] = ()) -> list[Head]:
+    """The operations with data from `since` on, and those named."""
+    found = _read(archive, _heads().where(_operation.last_at >= since)) if since is not None else []
+    others = set(ids) - {head.operation_id for head in found}
+    return found + (_read(archive, _heads().where(_operation.operation_id.in_(others))) if others else [])
+
+
+def latest(archive: Archive, count: int, before: Head | None = None) -> list[Head]:
+    """A page of operations, by their newest data."""
+    query = _heads().order_by(_operation.last_at.desc(), _operation.operation_id.desc()).limit(count)
+    if before:
+        older = or_(_operation.last_at < before.last_at, _operation.operation_id < before.operation_id)
+        query = query.where(_operation.last_at <= before.last_at, older)
+    return _read(archive, query)
+
+
+def entries_after(
+    archive: Archive, offsets: Mapping[str, int], *, facts_only: bool = False
+) -> Iterator[Journalled]:
+    """Each operation's entries after its offset, in order."""
+    query = select(_journal.journal_offset, _journal.payload).order_by(_journal.journal_offset)
+    if facts_only:
+        query = query.where(_journal.facts > 0)
+    tails = [and_(_journal.operation_id == key, _journal.journal_offset > at) for key, at in offsets.items()]
+    for first in range(0, len(tails), _IDS_PER_QUERY):
+        with archive.engine.connect() as connection:
+            rows = connection.execute(query.where(or_(*tails[first : first + _IDS_PER_QUERY]))).all()
+        yield from (Journalled(offset, wire.decode(payload, JournalEntry)) for offset, payload in rows)
+
+
+def _heads() -> Select[Any]:
+    newest = select(func.coalesce(func.max(_journal.journal_offset), -1))
+    return select(
+        _operation.operation_id,
+        _operation.location,
+        _operation.procedure,
+        func.coalesce(_operation.in_room_at, _operation.first_at),
+        _operation.last_at,
+        newest.where(_journal.operation_id == _operation.operation_id).scalar_subquery(),
+    )
+
+
+def _read(archive: Archive, query: Select[Any]) -> list[Head]:
+    with archive.engine.connect() as connection:
+        return [Head(*row) for row in connection.execute(query)]
