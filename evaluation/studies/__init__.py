@@ -1,0 +1,1 @@
+"""Each paper's tables, on the data at hand."""

@@ -1,0 +1,141 @@
+"""NL-SRC's tables: its baselines under each training mode, the top 15, the three schemes, and what it learnt."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ...models import metrics
+from ...models.calibration import Calibration, sigmoid
+from ...models.cohort import Cohort, Progress, Split, quietly
+from ...models.gbdt import training, trees
+from ...models.gbdt.rows import Rows
+from ...models.gbdt.settings import GbdtSettings, Scheme
+from ...models.inputs import Floats
+from ...schemas.record import InvalidInput
+from . import baselines, reference_scores
+from .tables import Cell, Estimate, StudyTable
+
+MODES = ("10-fold", "6-fold", "2:1", "1:2")
+BASELINES = ("logistic regression", "SVM", "CART", "random forest", "XGBoost")
+TOP = 15
+
+_SCHEMES: dict[Scheme, str] = {
+    "grade": "grades first",
+    "number": "numbers first",
+    "both": "numbers and grades",
+}
+_COLUMNS = ("Model", "AUROC", "AUPRC", "Brier", "HL", "HL p", "AUROC less NL-SRC's")
+
+
+class Findings(NamedTuple):
+    tables: list[StudyTable]
+    model: training.Trained
+    """The reduced model on all the data, whose trees can be drawn."""
+
+
+def study(
+    cohort: Cohort,
+    settings: GbdtSettings,
+    modes: Sequence[str] = (),
+    *,
+    test: Cohort | None = None,
+    seed: int = 0,
+    progress: Progress = quietly,
+) -> Findings:
+    """Without `modes`, all that the data allow. With `test`, train on all of the cohort and test on that."""
+    both = Cohort(cohort.outcome, cohort.spec, [*cohort.cases, *(test.cases if test else ())])
+    rows, own = Rows.of(both, settings.last_weight), np.arange(len(cohort))
+    plans, tables = [], []
+    if test:
+        plans.append(("a separate test set", [Split(own, np.arange(len(cohort), len(both)))]))
+    for mode in modes or (() if test else MODES):
+        try:
+            plans.append(training.splits(cohort, mode, seed))
+        except InvalidInput as why:
+            if modes:
+                raise
+            tables.append(StudyTable(f"Mode {mode}", ("Not run",), [(str(why),)]))
+    for scheme, folds in reversed(plans):
+        results = training.each(
+            lambda fold: _compare(both, rows, fold, settings, seed), folds, scheme, progress
+        )
+        tested = both.take(np.concatenate([fold.test for fold in folds]))
+        pooled = {name: np.concatenate([result[name] for result in results]) for name in results[0]}
+        tables.insert(0, _results(scheme, tested, pooled))
+
+    rows = rows.of_cases(own)
+    full = training.train(rows, settings, seed)
+    reduced = training.reduced(full, rows, TOP, settings, seed)
+    sources = [column.source for column in rows.under(reduced.spec).columns]
+    leading, pairs = (
+        list(full.ranking(rows).items())[:TOP],
+        list(trees.interactions(reduced.booster, sources).items()),
+    )
+    tables.append(StudyTable("Importance", ("Factor", "Share of gain"), leading))
+    tables.append(StudyTable("Interactions", ("Factors on one path", "Share of gain"), pairs[:10]))
+    return Findings(tables, reduced)
+
+
+def _compare(cohort: Cohort, rows: Rows, fold: Split, settings: GbdtSettings, seed: int) -> dict[str, Floats]:
+    """Each model's probabilities for the fold's test operations."""
+    train, test = rows.of_cases(fold.train), rows.of_cases(fold.test).ends()
+    full = training.train(train, settings, seed)
+    found = {"NL-SRC": full.probabilities(test)}
+    everything = rows.prepared("both").spec
+    if rows.prepared("grade").spec != everything:
+        for scheme, words in _SCHEMES.items():
+            if scheme != settings.scheme:
+                other = training.finish(train.prepared(scheme), full.parameters, settings, seed)
+                found[f"NL-SRC, {words}"] = other.probabilities(test)
+
+    ends = train.ends().under(full.spec)
+    others = {name: baselines.baseline(name, ends, test, seed) for name in baselines.available(BASELINES)}
+    found |= {name: predicted.probabilities for name, predicted in others.items()}
+    if cohort.outcome in ("death-30d", "in-hospital-death"):
+        found |= _reference_scores(cohort, fold)
+
+    if len({*everything.facts, *everything.channels}) > TOP:
+        found[f"NL-SRC, top {TOP}"] = training.reduced(full, train, TOP, settings, seed).probabilities(test)
+        for name, predicted in others.items():
+            # Each model picks its own factors. The SVM cannot, and takes NL-SRC's, as in the paper.
+            chosen = (predicted.ranking or list(full.ranking(train)))[:TOP]
+            found[f"{name}, top {TOP}"] = baselines.baseline(
+                name, ends.only(chosen), test, seed
+            ).probabilities
+    return found
+
+
+def _reference_scores(cohort: Cohort, fold: Split) -> dict[str, Floats]:
+    facts, found = [case.last.facts for case in cohort.cases], {}
+    for name, score in reference_scores.applicable(facts).items():
+        totals = np.array([score.total(known) for known in facts])
+        to_risk = (
+            sigmoid if score.intercept else Calibration.fit(totals[fold.train], cohort.labels[fold.train])
+        )
+        found[name] = to_risk(totals[fold.test])
+    return found
+
+
+def _results(scheme: str, tested: Cohort, pooled: Mapping[str, Floats]) -> StudyTable:
+    labels = tested.labels
+
+    def ranking(rows: np.ndarray) -> Floats:
+        """[models, 3]"""
+        had = labels[rows]
+        areas = np.array(
+            [[metrics.auroc(had, p[rows]), metrics.auprc(had, p[rows])] for p in pooled.values()]
+        )
+        return np.column_stack([areas, areas[:, 0] - areas[0, 0]])
+
+    values = ranking(np.arange(len(labels)))
+    low, high = metrics.bootstrap(ranking, tested.patients, draws=200)
+    rows: list[tuple[Cell | Estimate, ...]] = []
+    for place, (name, risks) in enumerate(pooled.items()):
+        auroc, auprc, gap = map(Estimate, values[place].tolist(), low[place].tolist(), high[place].tolist())
+        fit = metrics.brier(labels, risks), *metrics.hosmer_lemeshow(labels, risks)
+        rows.append((name, auroc, auprc, *fit, gap if place else None))
+    note = f"{len(tested):,} operations and {labels.sum():,.0f} events. Intervals are 95%, by resampling patients."
+    if "XGBoost" not in pooled:
+        note += f" {baselines.WITHOUT_XGBOOST}"
+    return StudyTable(scheme.capitalize(), _COLUMNS, rows, note)
