@@ -5,6 +5,7 @@ import heapq
 import time
 from bisect import bisect_right
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from dataclasses import dataclass
 from itertools import count
 from math import inf
 from typing import NamedTuple
@@ -141,3 +142,26 @@ async def publish(
             if on_sent:
                 on_sent(batch)
     return sent
+
+
+@dataclass
+class Published:
+    operations: int = 0
+    records: int = 0
+
+    def summary(self) -> str:
+        return f"{self.operations:,} operations published in {self.records:,} records"
+
+
+def publish_recordings(recordings: Iterable[Recording], cluster: Cluster) -> Published:
+    """Operations of the past, at full speed."""
+    done = Published()
+
+    def counted() -> Iterator[Recording]:
+        for recording in recordings:
+            done.operations += 1
+            yield recording
+
+    asyncio.run(require_input_topics(cluster))
+    done.records = asyncio.run(publish(merged(counted()), cluster))
+    return done

@@ -42,7 +42,7 @@ def simulate(
 
     from ...feeds.archiving import archive_recordings
     from ...feeds.simulator.suite import DEFAULT_START, Suite
-    from ...feeds.stream import parse_speed, publish, require_input_topics, wall_clock
+    from ...feeds.stream import Published, parse_speed, publish, require_input_topics, wall_clock
     from ...schemas.record import instant
     from ..settings import Settings
 
@@ -61,6 +61,5 @@ def simulate(
     if start is None and (pace < inf or suite.ends_at() > now):
         suite = suite.timed_for(pace, now)
     stream = suite.stream(now, by_location=by_location)
-    sent = asyncio.run(publish(stream, settings.cluster(), pace, suite.start))
-    summary = f"published {sent:,} records of {operations:,} simulated operations"
-    print(json.dumps({"operations": operations, "records": sent}) if as_json else summary)
+    sent = Published(operations, asyncio.run(publish(stream, settings.cluster(), pace, suite.start)))
+    print(json.dumps(asdict(sent)) if as_json else sent.summary())

@@ -1,0 +1,53 @@
+"""How numbers, yes and no, and gaps are spelled."""
+
+import re
+import unicodedata
+from math import isfinite
+from typing import Literal
+
+from msgspec import Struct
+
+from ...schemas.units import plain_name
+
+Mark = Literal[".", ","]
+DateOrder = Literal["day-first", "month-first"]
+
+MISSING = frozenset({"na", "n/a", "#n/a", "nan", "null", "\\n", "-", "\N{EN DASH}", "."})
+"""In any letter case. `None` is not among them: it is a grade in many clinical tables."""
+FLAGS = {
+    **dict.fromkeys(("1", "1.0", "1,0", "true", "t", "yes", "y"), 1.0),
+    **dict.fromkeys(("0", "0.0", "0,0", "false", "f", "no", "n"), 0.0),
+}
+
+_NUMBERS: dict[Mark, re.Pattern[str]] = {
+    ".": re.compile(r"[+-]?(?:[1-9]\d{0,2}(?:[, ']\d{3})+|\d+|(?=\.\d))(?:\.\d*)?(?:[eE][+-]?\d+)?"),
+    ",": re.compile(r"[+-]?(?:[1-9]\d{0,2}(?:[. ']\d{3})+|\d+|(?=,\d))(?:,\d*)?(?:[eE][+-]?\d+)?"),
+}
+_AS_PYTHON = {".": str.maketrans("", "", ", '"), ",": str.maketrans(",", ".", ". '")}
+
+
+class Dialect(Struct, frozen=True, forbid_unknown_fields=True):
+    """What a file may not show by itself. Most files need none of it."""
+
+    encoding: str = "utf-8-sig"
+    sheet: str | None = None
+    decimal: Mark | None = None
+    dates: DateOrder | None = None
+    missing: tuple[str, ...] = ()
+    """More words or codes that mean no value, such as `Not Specified` or `-1`."""
+
+
+def name_key(name: str) -> str:
+    """`Case ID`, `case_id` and `CaseId` name one column."""
+    return plain_name(unicodedata.normalize("NFKC", name)).replace("_", "")
+
+
+def number_readings(cell: str) -> dict[Mark, float]:
+    """What the cell means under each decimal mark that makes it a number."""
+    cell = unicodedata.normalize("NFKC", cell) if cell.isascii() or not set(cell) & set("²³¹") else ""
+    cell = cell.replace("\N{MINUS SIGN}", "-").replace("\N{RIGHT SINGLE QUOTATION MARK}", "'")
+    return {
+        mark: value
+        for mark, pattern in _NUMBERS.items()
+        if pattern.fullmatch(cell) and isfinite(value := float(cell.translate(_AS_PYTHON[mark])))
+    }

@@ -1,0 +1,207 @@
+"""A table's columns as text, numbers, flags or times."""
+
+import unicodedata
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from math import nan
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from ...models.inputs import Floats
+from ...schemas.record import DAY, InvalidInput
+from .cells import FLAGS, MISSING, DateOrder, Dialect, Mark, name_key, number_readings
+from .dates import day_readings, in_utc, split_moments
+
+K = TypeVar("K")
+
+_CELLS_AS_EVIDENCE = 2_000
+
+
+class Fault(NamedTuple):
+    file: str
+    row: int
+    """As a spreadsheet numbers it. 0 for a fault of the whole file."""
+    cause: str
+
+    def __str__(self) -> str:
+        return f"{self.cause} ({self.file}{f', row {self.row}' if self.row else ''})"
+
+
+class Column(NamedTuple):
+    values: Floats
+    """NaN for a gap, and for a fault."""
+    faults: list[Fault]
+
+    def strict(self) -> Floats:
+        if self.faults:
+            more = f", and {len(self.faults) - 1:,} more like it" if len(self.faults) > 1 else ""
+            raise InvalidInput("bad-cell", f"{self.faults[0]}{more}")
+        return self.values
+
+
+@dataclass
+class Table:
+    """Columns are asked for by name, whatever its letter case, spaces or underscores."""
+
+    file: str
+    names: Sequence[str]
+    columns: Sequence[Any]
+    """Arrow arrays: trimmed text with null for an empty cell, or Parquet's numbers and times."""
+    rows: NDArray[np.int64]
+    """Each record's row number."""
+    dialect: Dialect
+    usual_mark: Mark | None = "."
+    """The decimal mark that goes with this kind of file, if one does."""
+    skipped: list[Fault] = field(default_factory=list)
+    """Rows that are not records: a row of totals, or one with more cells than the header."""
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __contains__(self, name: str) -> bool:
+        return name_key(name) in map(name_key, self.names)
+
+    def fault(self, index: int, cause: str) -> Fault:
+        return Fault(self.file, int(self.rows[index]), cause)
+
+    def coded(self, name: str, *, verbatim: bool = False) -> tuple[list[str | None], NDArray[np.int32]]:
+        """The distinct texts, and each row's place among them. `verbatim` keeps `NA`, which may be sodium."""
+        encoded = self._cells(name).cast(pa.string()).dictionary_encode(null_encoding="encode")
+        gaps = set() if verbatim else self._gaps()
+        texts = [
+            None if text is None or text.lower() in gaps else unicodedata.normalize("NFC", text)
+            for text in encoded.dictionary.to_pylist()
+        ]
+        return texts, encoded.indices.to_numpy()
+
+    def texts(self, name: str, *, verbatim: bool = False) -> list[str | None]:
+        texts, codes = self.coded(name, verbatim=verbatim)
+        return [texts[code] for code in codes.tolist()]
+
+    def flags(self, name: str, words: Mapping[str, float] = FLAGS) -> Column:
+        """1 for yes and 0 for no. `words` are in lower case."""
+        texts, codes = self.coded(name)
+        values = [words.get(text.lower(), nan) if text else nan for text in texts]
+        return self._column(name, texts, codes, values, "is neither yes nor no")
+
+    def numbers(self, name: str) -> Column:
+        texts, codes = self.coded(name)
+        readings = [number_readings(text) if text else {} for text in texts]
+        mark = self.dialect.decimal if pa.types.is_string(self._cells(name).type) else "."
+        if mark is None and (unclear := _unclear(readings)) is not None:
+            mark = self._decimal_mark(readings, texts[unclear] or "")
+            if mark is None:
+                either = " or ".join(f"{value:g}" for value in readings[unclear].values())
+                cause = f"{name} {texts[unclear]!r} could be {either}"
+                raise self._ambiguous(codes, unclear, cause, 'decimal = "." or decimal = ","')
+        return self._column(name, texts, codes, _chosen(readings, mark), "is not a number")
+
+    def times(self, name: str, zone: str | None, *, end_of_day: bool = False) -> Column:
+        """Milliseconds in UTC. `zone` is for cells that give no offset.
+
+        A date with no time is a fault, or with `end_of_day` the last moment by which it must have happened.
+        """
+        cells = self._cells(name)
+        if pa.types.is_timestamp(cells.type) and cells.type.tz:
+            exact = cells.cast(pa.timestamp("ms", "UTC"), safe=False).cast(pa.int64())
+            return Column(exact.to_numpy(zero_copy_only=False).astype(np.float64), [])
+        cells = cells.cast(pa.string())
+        moments = split_moments(cells)
+        days, codes, gaps = moments.days.dictionary.to_pylist(), moments.days.indices.to_numpy(), self._gaps()
+        readings = [day_readings(day) for day in days]
+        order = self.dialect.dates
+        if order is None and (unclear := _unclear(readings)) is not None:
+            order = self._date_order(readings)
+            if order is None:
+                cause = f"{name} {days[unclear]!r} could be day-first or month-first"
+                raise self._ambiguous(codes, unclear, cause, 'dates = "day-first" or dates = "month-first"')
+        day = np.array(_chosen(readings, order), np.float64)[codes]
+        bare = ~moments.has_clock & (day % DAY == 0)
+        local = day + np.where(moments.has_clock, moments.clock, np.where(bare, DAY - 1, 0))
+        values = local - moments.offset
+        if (naive := np.isnan(values) & ~np.isnan(local)).any():
+            if zone is None:
+                fault = self.fault(int(naive.argmax()), f"{name} has no UTC offset")
+                raise InvalidInput("naive-time", f'{fault}: set timezone, such as "Europe/London"')
+            values[naive] = in_utc(local[naive], zone)
+        if not end_of_day:
+            values[bare] = nan
+
+        given = cells.is_valid().to_numpy(zero_copy_only=False)
+        given &= ~np.array([bool(day) and day.lower() in gaps for day in days], bool)[codes]
+        faults = []
+        for index in np.flatnonzero(given & np.isnan(values)).tolist():
+            cause = f"came twice or never in {zone}, as the clocks changed: give its UTC offset"
+            if np.isnan(local[index]) or bare[index]:
+                cause = "has no time of day" if bare[index] else "is not a date and time"
+            faults.append(self.fault(index, f"{name} {_shown(cells[index].as_py())} {cause}"))
+        return Column(np.where(given, values, nan), faults)
+
+    def _cells(self, name: str) -> Any:
+        found = [i for i, other in enumerate(self.names) if other == name] or [
+            i for i, other in enumerate(self.names) if name_key(other) == name_key(name)
+        ]
+        if len(found) > 1:
+            raise InvalidInput("bad-table", f"{self.file} has {len(found)} columns named {name!r}")
+        if not found:
+            names = ", ".join(_shown(other) for other in self.names[:100] if other)
+            raise InvalidInput("bad-table", f"{self.file} has no column {name!r}, only {names}")
+        return self.columns[found[0]]
+
+    def _gaps(self) -> frozenset[str]:
+        return MISSING | {word.lower() for word in self.dialect.missing}
+
+    def _column(
+        self, name: str, texts: list[str | None], codes: NDArray[np.int32], values: list[float], cause: str
+    ) -> Column:
+        distinct = np.array(values, np.float64)
+        bad = np.isnan(distinct) & np.array([text is not None for text in texts], bool)
+        faults = [
+            self.fault(index, f"{name} {_shown(texts[codes[index]] or '')} {cause}")
+            for index in np.flatnonzero(bad[codes]).tolist()
+        ]
+        return Column(distinct[codes], faults)
+
+    def _ambiguous(self, codes: NDArray[Any], code: int, cause: str, setting: str) -> InvalidInput:
+        return InvalidInput("ambiguous", f"{self.fault(int((codes == code).argmax()), cause)}: set {setting}")
+
+    def _decimal_mark(self, readings: list[dict[Mark, float]], unclear: str) -> Mark | None:
+        """The column's other cells settle it, or else the table's, unless the kind of file says otherwise."""
+        shown = _only(readings) or _only(self._evidence(number_readings, r"^[\d ]*[.,][\d.,]+$"))
+        if self.usual_mark == "." and "." in unclear:
+            return None if "," in shown else "."
+        return shown.pop() if len(shown) == 1 else None
+
+    def _date_order(self, readings: list[dict[DateOrder, int]]) -> DateOrder | None:
+        def day(cell: str) -> dict[DateOrder, int]:
+            return day_readings(cell.split()[0])
+
+        shown = _only(readings) or _only(self._evidence(day, r"^\d\d?[/.-]\d\d?[/.-]\d\d"))
+        return shown.pop() if len(shown) == 1 else None
+
+    def _evidence(self, read: Callable[[str], K], pattern: str) -> Iterator[K]:
+        for cells in self.columns:
+            if pa.types.is_string(cells.type):
+                like = cells.filter(pc.match_substring_regex(cells, pattern)).unique()
+                yield from map(read, like[:_CELLS_AS_EVIDENCE].to_pylist())
+
+
+def _unclear(readings: Sequence[Mapping[K, float]]) -> int | None:
+    return next((i for i, reading in enumerate(readings) if len(set(reading.values())) > 1), None)
+
+
+def _only(readings: Iterable[Mapping[K, float]]) -> set[K]:
+    """The ways shown by cells that can be read in one way only, as `72,5` can and `1,250` cannot."""
+    return {way for reading in readings if len(reading) == 1 for way in reading}
+
+
+def _chosen(readings: Sequence[Mapping[K, float]], way: K | None) -> list[float]:
+    return [next(iter(r.values()), nan) if way is None else r.get(way, nan) for r in readings]
+
+
+def _shown(text: str) -> str:
+    return repr(text if len(text) <= 40 else f"{text[:40]}...")
