@@ -3,7 +3,8 @@
 Facts, by name: `age_years`, `sex`, `height_cm`, `weight_kg`, `bmi`, `asa`, `urgency`, `emergency`, `team`,
 `anaesthesia`, `position`, `approach`, `incision_grade`, `magnitude`, `procedure`, `classes`, `has:NAME`
 (a comorbidity, 1 or 0), `measure:NAME`, `grade:NAME`, `lab:NAME` (the latest), `dose:NAME` and `fluid:NAME`
-(totals so far; `dose:opioid` sums the opioids), `phase` and `elapsed_min`.
+(totals so far; `dose:opioid` sums the opioids), `phase` and `elapsed_min`. `grade:anaemia` and
+`lab:egfr`, where not charted, follow from haemoglobin and creatinine.
 
 Channels: a monitor's (`heart_rate`), `lab:NAME` in the bin it was taken in, or a `dose:` or `fluid:` total.
 """

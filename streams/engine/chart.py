@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from operator import attrgetter
 
 import msgspec
 
@@ -9,6 +10,7 @@ from ...models.inputs import FactValue
 from ...schemas import his
 from ...schemas.phases import PHASE_AFTER, RANK, Phase
 from ...schemas.units import ANALYTES, MORPHINE_EQUIVALENTS, plain_name
+from .derived import derived
 
 NEVER = 2**62
 
@@ -18,7 +20,10 @@ FOLLOW_UP = (his.PainScore, his.IcuStay, his.Discharge, his.Death, his.FollowUp,
 _BOOKING_TEXTS = ("procedure", "team", "anaesthesia", "position", "approach", "magnitude")
 _INTRAVENOUS = {None, "iv", "ivp", "intravenous"}
 
-Series = tuple[list[int], list[float]]
+Series = tuple[tuple[int, ...], tuple[float, ...]]
+
+
+chronological = attrgetter("occurred_at", "event_id")
 
 
 def supersedes(new: his.HisEvent, old: his.HisEvent) -> bool:
@@ -37,7 +42,7 @@ def standing(events: Iterable[his.HisEvent]) -> list[his.HisEvent]:
         if event.event_id not in latest or supersedes(event, latest[event.event_id]):
             latest[event.event_id] = event
     held = (event for event in latest.values() if event.withdrawal is None)
-    return sorted(held, key=lambda event: (event.occurred_at, event.event_id))
+    return sorted(held, key=chronological)
 
 
 @dataclass(slots=True)
@@ -86,20 +91,23 @@ class Chart:
     facts: dict[str, FactValue] = field(default_factory=dict)
     series: dict[str, Series] = field(default_factory=dict)
     latest_at: int = 0
+    _charted: dict[str, FactValue] = field(default_factory=dict)
 
     @classmethod
     def of(cls, events: Iterable[his.HisEvent], horizon: int = NEVER) -> "Chart":
         """`events` as `standing` gives them."""
-        chart = cls()
+        return cls().after(events, horizon)
+
+    def after(self, events: Iterable[his.HisEvent], horizon: int) -> "Chart":
+        """A new chart, with events that happened after all of this one's."""
+        chart = Chart({}, dict(self.series), self.latest_at, dict(self._charted))
         for event in events:
             if event.occurred_at <= horizon:
                 if chart._take(event):
                     chart.latest_at = event.occurred_at
             elif event.patient:  # age and sex are no less true for being charted late
                 chart._take(event)
-        height, weight = chart.facts.get("height_cm"), chart.facts.get("weight_kg")
-        if isinstance(height, float) and isinstance(weight, float):
-            chart.facts["bmi"] = weight / (height / 100) ** 2
+        chart.facts = derived(chart._charted) | chart._charted
         return chart
 
     def _take(self, event: his.HisEvent) -> bool:
@@ -121,7 +129,7 @@ class Chart:
             self._set(incision_grade=booking.incision_grade)
             self._set(**{name: getattr(booking, name) for name in _BOOKING_TEXTS})
             if booking.classes:
-                self.facts["classes"] = frozenset(map(plain_name, booking.classes))
+                self._charted["classes"] = frozenset(map(plain_name, booking.classes))
         elif assessment := event.assessment:
             self._set(asa=assessment.asa, urgency=assessment.urgency)
             if assessment.urgency is not his.Urgency.UNKNOWN:
@@ -141,15 +149,14 @@ class Chart:
         for name, value in values.items():
             if isinstance(value, str):
                 if (text := plain_name(value)) not in ("", "unknown"):
-                    self.facts[name] = text
+                    self._charted[name] = text
             elif value is not None:
-                self.facts[name] = float(value)
+                self._charted[name] = float(value)
 
     def _point(self, name: str, at: int, value: float) -> None:
-        times, values = self.series.setdefault(name, ([], []))
-        times.append(at)
-        values.append(value)
-        self.facts[name] = float(value)
+        times, values = self.series.get(name, ((), ()))
+        self.series[name] = (*times, at), (*values, value)
+        self._charted[name] = float(value)
 
     def _add(self, name: str, at: int, amount: float) -> None:
         self._point(name, at, amount + (self.series[name][1][-1] if name in self.series else 0))

@@ -10,7 +10,7 @@ from ...schemas.his import HisEvent
 from ...schemas.phases import ENDED, MONITORED, Phase
 from ...schemas.record import SECOND
 from .alerts import AlertBook
-from .chart import NEVER, Chart, Course, standing
+from .chart import NEVER, Chart, Course, chronological, standing
 from .monitor import Monitor, MonitorState
 from .settings import EngineSettings
 
@@ -65,7 +65,7 @@ class Operation:
         self.status = status
         self.monitor = Monitor(monitor)
         self.caches: dict[str, BinCache] = {}
-        self.reread()
+        self._reread()
 
     def snapshot(self) -> bytes:
         return bytes([SNAPSHOT_FORMAT]) + msgspec.msgpack.encode((self.status, self.monitor.state()))
@@ -76,8 +76,20 @@ class Operation:
             raise ValueError(f"a snapshot has format {snapshot[0]}, from a later periop: upgrade this worker")
         return cls(*msgspec.msgpack.decode(snapshot[1:], type=tuple[Status, MonitorState]))
 
-    def reread(self) -> None:
-        """Call after `status.events` changes."""
+    def charted(self, events: list[HisEvent], *, corrected: bool) -> None:
+        """Call after these have gone into `status.events`."""
+        new = standing(events)
+        in_order = not (self._standing and new and chronological(new[0]) < chronological(self._standing[-1]))
+        if corrected or not in_order or not all(event.lab or event.dose or event.fluid for event in new):
+            self._reread()
+            return
+        # The usual case, which must not cost more as the operation goes on.
+        self._standing += new
+        self._charts = {horizon: chart.after(new, horizon) for horizon, chart in self._charts.items()}
+        for event in new:
+            self.course.patient_id = event.patient_id or self.course.patient_id
+
+    def _reread(self) -> None:
         self._standing = standing(self.status.events.values())
         self._charts: dict[int, Chart] = {}
         self.course = Course.of(self._standing)

@@ -152,7 +152,7 @@ class Turn:
             (operation.chart(m.identity.outcome), operation.horizons[m.identity.outcome]) for m in self.models
         ]
         in_room_at = operation.course.in_room_at
-        trigger = None
+        taken, corrected = [], False
         for fact in facts:
             event, held = fact.event, status.events.get(fact.event.event_id)
             if (
@@ -164,12 +164,14 @@ class Turn:
             elif held is None or supersedes(event, held):
                 status.events[event.event_id] = event
                 operation.changed_from(min(event.occurred_at, (held or event).occurred_at) - 1)
-                trigger = Trigger.CORRECTION if held else trigger or Trigger.HIS_EVENT
+                taken.append(event)
+                corrected |= held is not None
             else:
                 self._unused_fact(Unused.REPEAT if event == held else Unused.SUPERSEDED, fact)
-        if trigger is None:
+        if not taken:
             return
-        operation.reread()
+        operation.charted(taken, corrected=corrected)
+        trigger = Trigger.CORRECTION if corrected else Trigger.HIS_EVENT
         moved = operation.phase is not phase
         if operation.phase not in MONITORED:
             status.silent = False

@@ -8,6 +8,7 @@ from periop.schemas.outputs import NoScore, Notice, SetupEvent, Trigger, Unused
 from periop.schemas.phases import Phase
 from periop.schemas.record import InvalidInput
 from periop.streams.engine import Engine, EngineSettings
+from periop.streams.engine.chart import Chart
 from theatre import FACTS, Probe, clock, event, facts, minute, numbered, only, risks, step, vitals
 
 NAN = np.nan
@@ -161,3 +162,24 @@ def test_a_new_bundle_takes_over_from_the_minutes():
 def test_two_live_bundles_for_one_outcome_are_refused():
     with pytest.raises(InvalidInput, match="one live bundle"):
         Engine([Probe(), Probe(name="other")])
+
+
+@pytest.mark.parametrize(
+    ("sex", "haemoglobin", "grade"),
+    [("MALE", 125, "mild"), ("FEMALE", 125, "none"), ("UNKNOWN", 125, None), ("UNKNOWN", 79, "severe")],
+)
+def test_anaemia_is_graded_by_sex(sex, haemoglobin, grade):
+    events = (
+        event(his.PatientFacts(60, his.Sex[sex]), 0),
+        event(his.LabResult("haemoglobin", haemoglobin, "g/L"), 1),
+    )
+    assert Chart.of(events).facts.get("grade:anaemia") == grade
+
+
+def test_egfr_is_estimated_unless_it_was_sent():
+    events = [
+        event(his.PatientFacts(60, his.Sex.FEMALE), 0),
+        event(his.LabResult("creatinine", 88.4, "umol/L"), 2),
+    ]
+    assert Chart.of(events).facts["lab:egfr"] == pytest.approx(56.6, abs=0.05)
+    assert Chart.of([event(his.LabResult("egfr", 70, "mL/min/1.73m2"), -1), *events]).facts["lab:egfr"] == 70
