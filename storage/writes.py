@@ -2,16 +2,20 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import Any
+from operator import itemgetter
+from typing import Any, cast
 
+import psycopg
 from sqlalchemy import Connection, Table, case, func
 from sqlalchemy.dialects import postgresql, sqlite
+from sqlalchemy.exc import DBAPIError
 
 from ..schemas import wire
 from ..schemas.dead_letters import DeadLetter
 from ..schemas.his import Step
 from ..schemas.journal import JournalEntry, Journalled
 from ..schemas.outputs import AlertEvent, BundleCopy, GraphNode, Notice, Output, RiskEvent, SetupEvent
+from ..schemas.record import as_datetime
 from . import tables
 
 Row = dict[str, Any]
@@ -26,6 +30,31 @@ def table_for(event: Output) -> Table:
     if event.shadow:
         return tables.shadow_risk
     return tables.pain_risk if event.outcome == "pain" else tables.surgical_risk
+
+
+def _copied(connection: Connection, table: Table, rows: list[Row]) -> bool:
+    """COPY is several times as fast as INSERT, but cannot skip a repeat. False if it met anything amiss."""
+    quote = connection.dialect.identifier_preparer.quote
+    columns = [list(map(itemgetter(column.name), rows)) for column in table.columns]
+    for i, column in enumerate(table.columns):
+        if isinstance(column.type, tables.Instant):
+            moments = {at: as_datetime(at) for at in set(columns[i])}
+            columns[i] = list(map(moments.__getitem__, columns[i]))
+    names = ", ".join(quote(column.name) for column in table.columns)
+    driver = cast(psycopg.Connection[Any], connection.connection.driver_connection)
+    try:
+        with (
+            connection.begin_nested(),
+            driver.cursor().copy(f"COPY {quote(table.name)} ({names}) FROM STDIN (FORMAT BINARY)") as copy,
+        ):
+            copy.set_types([column.type.compile(connection.dialect).lower() for column in table.columns])
+            for row in zip(*columns, strict=True):
+                copy.write_row(row)
+    except (psycopg.IntegrityError, psycopg.DataError):
+        return False
+    except psycopg.Error as error:
+        raise DBAPIError.instance(None, None, error, psycopg.Error, hide_parameters=True) from error
+    return True
 
 
 class Batch:
@@ -76,7 +105,8 @@ class Batch:
     def write(self, connection: Connection) -> None:
         insert = postgresql.insert if connection.dialect.name == "postgresql" else sqlite.insert
         for table in tables.metadata.sorted_tables:
-            if rows := self.rows.get(table):
+            rows = self.rows.get(table)
+            if rows and not (insert is postgresql.insert and _copied(connection, table, rows)):
                 connection.execute(insert(table).on_conflict_do_nothing(), rows)
         if self._operations:
             statement = insert(tables.operations)
