@@ -79,7 +79,7 @@ class Engine:
                 del self.operations[status.operation_id]
             return
         if status.setup_id != self._setup_id:
-            turn.adopt(self._setup_id, self._setup_json)
+            turn.adopt(self._setup_id, self._setup_json, self._shadows)
         turn.take()
         if status.freed:
             marker = Status(status.operation_id, turn.offset, heard_at=turn.entry.received_at, freed=True)

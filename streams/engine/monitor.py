@@ -41,6 +41,7 @@ class Dropped(NamedTuple):
 
 class MonitorState(Struct, array_like=True):
     extra_channels: tuple[str, ...]
+    first_at: int
     reach: int
     frontier: int
     last_offsets: dict[int, int]
@@ -54,13 +55,14 @@ class MonitorState(Struct, array_like=True):
 class Monitor:
     __slots__ = (
         "_frontier", "_last_offsets", "_pending", "_times", "_values",
-        "dropped", "extra_channels", "medians", "minutes", "reach",
+        "dropped", "extra_channels", "first_at", "medians", "minutes", "reach",
     )  # fmt: skip
 
     def __init__(self, state: MonitorState | None = None) -> None:
-        state = state or MonitorState((), -1, 0, {}, b"", b"", b"", b"", b"")
+        state = state or MonitorState((), NEVER, -1, 0, {}, b"", b"", b"", b"", b"")
         width = len(CHANNELS) + len(state.extra_channels)
         self.extra_channels = state.extra_channels
+        self.first_at = state.first_at
         self.reach = state.reach
         """The newest sample's time, or -1."""
         self._frontier = state.frontier  # samples before it are late
@@ -76,8 +78,8 @@ class Monitor:
 
     def state(self) -> MonitorState:
         arrays = (array.tobytes() for array in (self._times, self._values, self.minutes, self.medians))
-        head = self.extra_channels, self.reach, self._frontier, self._last_offsets, bytes(self._pending)
-        return MonitorState(*head, *arrays)
+        head = self.extra_channels, self.first_at, self.reach, self._frontier, self._last_offsets
+        return MonitorState(*head, bytes(self._pending), *arrays)
 
     @property
     def channels(self) -> tuple[str, ...]:
@@ -99,11 +101,14 @@ class Monitor:
             rows = self._admitted(self._widened(samples))
             self._pending += rows.tobytes()
             changed_from = int(rows["at"].min(initial=NEVER))
+        if changed_from < self.first_at and not samples.replaces:
+            self.first_at = changed_from
         if samples.last_at > reach and samples.packed:
             self.reach = samples.last_at
         self._frontier = max(self._frontier, (self.reach - lateness_ms) // MINUTE * MINUTE)
         crowded = len(self._pending) > MAX_RECENT_SAMPLES * row_type().itemsize
-        if crowded or samples.replaces or self.reach // TIDY_EVERY != reach // TIDY_EVERY:
+        phase = self.first_at // MINUTE * MINUTE  # in step with the bins, which need a tidy anyway
+        if crowded or samples.replaces or (self.reach - phase) // TIDY_EVERY != (reach - phase) // TIDY_EVERY:
             self.tidy()
             self._trim()
         return changed_from
@@ -166,6 +171,7 @@ class Monitor:
         self._times, self._values = self._times[outside], self._values[outside]
         self._merge(rows, span.start, span.end)
         self._merge(rows[:0], max(span.end, self._frontier), NEVER)  # the next cuff value may now be new
+        self.first_at = int(min(self._times.min(initial=NEVER), self.minutes.min(initial=NEVER)))
         self.reach = int(max(self._times.max(initial=-1), self.minutes.max(initial=-1)))
 
     def _merge(self, rows: Rows, start: int, end: int) -> None:

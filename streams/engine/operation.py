@@ -8,7 +8,7 @@ import numpy as np
 from ...models.inputs import Floats
 from ...schemas.his import HisEvent
 from ...schemas.phases import ENDED, MONITORED, Phase
-from ...schemas.record import SECOND
+from ...schemas.record import MINUTE, SECOND
 from .alerts import AlertBook
 from .chart import NEVER, Chart, Course, chronological, standing
 from .monitor import Monitor, MonitorState
@@ -24,6 +24,7 @@ class Progress(msgspec.Struct, array_like=True):
     """The end of the last closed bin."""
     behind: bool = False
     """Samples have come that the newest score should have used."""
+    shadow: bool = False
 
 
 class BinCache:
@@ -33,7 +34,7 @@ class BinCache:
 
     def __init__(self) -> None:
         self.bins: Floats = np.empty((0, 0))
-        self.bounds = (0, 0)
+        self.bounds = (0, 0, 0)
         self.valid_to = 0
         self.memo: dict[str, Any] = {}
 
@@ -54,6 +55,7 @@ class Status(msgspec.Struct):
     silent: bool = False
     freed: bool = False
     events: dict[str, HisEvent] = {}
+    event_bytes: int = 0
     progress: dict[str, Progress] = {}
     alerts: AlertBook = msgspec.field(default_factory=AlertBook)
 
@@ -112,6 +114,11 @@ class Operation:
         if self.status.freed and phase not in ENDED:
             return Phase.CLOSED
         return Phase.IN_ROOM if phase is Phase.BOOKED and self.monitor.reach >= 0 else phase
+
+    def bin_start(self, at: int, width: int) -> int:
+        """Bins count from the minute of entering the room, so that theatres do not all score at once."""
+        origin = self.course.in_room_at or self.monitor.first_at
+        return at - (at - origin // MINUTE * MINUTE) % width
 
     def time(self, outcome: str) -> int:
         """The latest moment that the operation's inputs speak of."""

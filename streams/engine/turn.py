@@ -4,8 +4,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+from msgspec import msgpack
 
 from ...models.model import Model
+from ...schemas.his import HisEvent
 from ...schemas.journal import Fact, JournalEntry, Samples
 from ...schemas.outputs import SEQUENCE_STRIDE, Notice, SetupEvent, Trigger, Unused, event_id
 from ...schemas.phases import ENDED, MONITORED, Phase
@@ -18,6 +20,7 @@ from .settings import EngineSettings
 from .view import View, view
 
 MAX_FACTS = 5_000
+MAX_FACT_BYTES = 2 * 2**20
 _CHANGE_STEP = 10_000  # more than the bins that one entry can close
 
 
@@ -57,7 +60,7 @@ class Turn:
         self.models, self.settings, self.plan = models, settings, plan
         self.steps: dict[str, int] = {}
 
-    def adopt(self, setup_id: str, setup_json: str) -> None:
+    def adopt(self, setup_id: str, setup_json: str, shadows: Sequence[str]) -> None:
         """Start under the engine's bundles and settings, or change over to them."""
         status, reach = self.status, self.operation.monitor.reach
         identity = event_id("setup", status.operation_id, self.offset, setup_id)
@@ -67,8 +70,10 @@ class Turn:
         self.operation.caches.clear()
         for model in self.models:
             digest, width = model.identity.digest, model.spec.bin_ms
-            status.progress[digest] = earlier.get(digest) or Progress(max(reach // width * width, -1))
-            if under_way and digest not in earlier:
+            fresh = Progress(max(self.operation.bin_start(reach, width), -1), shadow=digest in shadows)
+            unchanged = digest in earlier and earlier[digest].shadow == fresh.shadow
+            status.progress[digest] = earlier[digest] if unchanged else fresh
+            if under_way and not unchanged:
                 self._score(model, Trigger.SETUP_CHANGED)
         if under_way:
             self._changed()
@@ -114,21 +119,22 @@ class Turn:
             self._notice_dead_signal(int(artefacts[0].rows["at"].min()))
 
     def _advance(self, model: Model, changed_from: int, resumed: bool, *, corrected: bool) -> None:
-        monitor, width = self.operation.monitor, model.spec.bin_ms
+        monitor, width, bin_start = self.operation.monitor, model.spec.bin_ms, self.operation.bin_start
         progress = self.status.progress[model.identity.digest]
         horizon = self.operation.horizons[model.identity.outcome]
         if changed_from == NEVER:
             return
         if progress.scored_to < 0:
-            progress.scored_to = changed_from // width * width
+            progress.scored_to = bin_start(changed_from, width)
         corrected = corrected and changed_from < min(progress.scored_to + width, horizon)
         progress.behind |= changed_from < (progress.scored_to if horizon == NEVER else horizon)
-        closed_to = min(monitor.reach, horizon) // width * width
+        closed_to = bin_start(min(monitor.reach, horizon), width)
         if closed_to > progress.scored_to:
             monitor.tidy()
             first, last = monitor.minutes.searchsorted([progress.scored_to, closed_to])
             # A gap in the data gets one event, not one for each empty bin.
-            for end in sorted({*((monitor.minutes[first:last] // width + 1) * width).tolist(), closed_to}):
+            ends = {bin_start(minute, width) + width for minute in monitor.minutes[first:last].tolist()}
+            for end in sorted({*ends, closed_to}):
                 self._score(model, Trigger.BIN_CLOSED, end)
             progress.behind, resumed = horizon != NEVER, False
         progress.scored_to = closed_to if corrected else max(closed_to, progress.scored_to)
@@ -155,19 +161,14 @@ class Turn:
         taken, corrected = [], False
         for fact in facts:
             event, held = fact.event, status.events.get(fact.event.event_id)
-            if (
-                held is None
-                and len(status.events) >= MAX_FACTS
-                and not (event.milestone or event.cancellation)
-            ):
+            if held is not None and not supersedes(event, held):
+                self._unused_fact(Unused.REPEAT if event == held else Unused.SUPERSEDED, fact)
+            elif not self._keep(event, held):
                 self._unused_fact(Unused.OVER_LIMIT, fact)
-            elif held is None or supersedes(event, held):
-                status.events[event.event_id] = event
+            else:
                 operation.changed_from(min(event.occurred_at, (held or event).occurred_at) - 1)
                 taken.append(event)
                 corrected |= held is not None
-            else:
-                self._unused_fact(Unused.REPEAT if event == held else Unused.SUPERSEDED, fact)
         if not taken:
             return
         operation.charted(taken, corrected=corrected)
@@ -191,6 +192,17 @@ class Turn:
                 self._score(model, trigger)
         if moved:
             self._changed()
+
+    def _keep(self, event: HisEvent, held: HisEvent | None) -> bool:
+        """Hold the event if there is room. Some is reserved, so that a flooded operation can still end."""
+        status, room = self.status, 1.1 if event.milestone or event.cancellation else 1
+        growth = len(msgpack.encode(event)) - (len(msgpack.encode(held)) if held else 0)
+        too_many = held is None and len(status.events) >= MAX_FACTS * room
+        if too_many or (growth > 0 and status.event_bytes + growth > MAX_FACT_BYTES * room):
+            return False
+        status.events[event.event_id] = event
+        status.event_bytes += growth
+        return True
 
     def _clock(self) -> None:
         operation, status, now = self.operation, self.status, self.entry.received_at

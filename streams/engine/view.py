@@ -90,8 +90,8 @@ def _bins(
         began = operation.course.in_room_at
         if began is None or began >= at + open_bin or len(spec.monitor_columns) == len(spec.channels):
             return at, np.empty((0, len(spec.channels))), 0
-    start = began // width * width
-    bounds = began, horizon
+    start = operation.bin_start(began, width)
+    bounds = start, began, horizon
 
     if cache.bounds != bounds:
         cache.bounds, cache.valid_to, cache.bins = bounds, start, np.empty((0, len(spec.channels)))
@@ -102,7 +102,9 @@ def _bins(
     bins = cache.bins[:kept]
     if wanted > kept:
         edges = range(start + kept * width, start + (max(wanted, closed) + 1) * width, width)
-        bins = np.concatenate([bins, _fill(spec, monitor, chart, edges, bounds, first_bin=kept == 0)])
+        bins = np.concatenate(
+            [bins, _fill(spec, monitor, chart, edges, (began, horizon), first_bin=kept == 0)]
+        )
         cache.bins, cache.valid_to = bins[:closed], start + closed * width
     return start, bins[:wanted], min(closed, wanted)
 

@@ -128,7 +128,7 @@ def test_replaced_samples_leave_the_score_however_old():
     fix = vitals(6, 7, heart_rate=70, replaces=Span(minute(0), minute(7)))
     outputs, seen = run(wrong, vitals(7, 41), fix)
     assert risks(outputs)[-1].trigger is Trigger.CORRECTION
-    assert (seen[-1].start, set(seen[-1].bins[:, 0])) == (minute(5), {70})
+    assert (seen[-1].start, set(seen[-1].bins[:, 0])) == (minute(6), {70})
 
 
 def test_a_closed_operation_is_freed_then_forgotten_and_cannot_be_revived():
@@ -183,3 +183,12 @@ def test_egfr_is_estimated_unless_it_was_sent():
     ]
     assert Chart.of(events).facts["lab:egfr"] == pytest.approx(56.6, abs=0.05)
     assert Chart.of([event(his.LabResult("egfr", 70, "mL/min/1.73m2"), -1), *events]).facts["lab:egfr"] == 70
+
+
+def test_bins_count_from_entering_the_room_so_a_shift_in_time_changes_nothing():
+    def scores(shift):
+        rates = np.arange(40) + 50
+        outputs, _ = run(facts(step("IN_ROOM", shift)), vitals(shift + 1, shift + 21, heart_rate=rates))
+        return [(e.event_time - minute(shift), e.probability) for e in risks(outputs)]
+
+    assert scores(0) == scores(7)
