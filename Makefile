@@ -11,6 +11,12 @@ demo: .venv/.run
 test: .venv/.dev
 	$(BIN)/pytest $(ARGS)
 
+chaos: .venv/.dev
+	$(BIN)/python tests/chaos $(ARGS)
+
+bench: .venv/.dev
+	$(BIN)/python tests/bench $(ARGS)
+
 # mypy finds packages by folder, so it is shown the checkout under the name that it installs as.
 check: .venv/.dev
 	$(BIN)/ruff check .
