@@ -5,7 +5,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
-from typer import Option
+from typer import BadParameter, Option
 
 if TYPE_CHECKING:
     from ..evaluation.training_config import TrainingConfig
@@ -55,10 +55,23 @@ class Source:
         progress: "Progress",
         spec: "InputSpec | None" = None,
     ) -> "TrainingSet":
+        from ..evaluation.table_set import table_set
         from ..evaluation.training_set import training_set
         from .selection import select
 
         settings = self.settings
+        if self.table:
+            if method != "gbdt":
+                raise BadParameter(
+                    "DoseFormer learns from monitor series, which a table lacks: use the archive"
+                )
+            if self.since or self.until or self.theatres or self.procedures:
+                raise BadParameter("--since, --until, --theatre and --procedure select from the archive only")
+            progress("Reading the table", 0, 1)
+            key = settings.key() if settings.pseudonym_key else None
+            data = table_set(self.table, outcome, config, spec=spec, key=key)
+            progress("Reading the table", 1, 1)
+            return data
         archive = settings.archive()
         rows = select(archive, self.since, self.until, self.theatres, self.procedures, None)
         engine = settings.engine_settings()

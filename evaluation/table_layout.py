@@ -1,6 +1,9 @@
 """The [table] part of a training configuration: what a table's columns mean."""
 
-from msgspec import Struct
+from msgspec import Struct, convert
+
+from ..feeds.tabular import Dialect
+from ..models.bundle import Manifest
 
 
 class TableFactor(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
@@ -26,16 +29,19 @@ class TableFactor(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields
             raise ValueError(f"monotone is -1, 0 or 1, but {self.column} has {self.monotone}")
 
 
-class TableLayout(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+class TableLayout(Dialect, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
     label: str
     patient: str | None = None
     date: str | None = None
     factors: tuple[str | TableFactor, ...] = ()
     """Without any, every other column."""
     without: tuple[str, ...] = ()
-    missing: tuple[str, ...] = ()
-    """Texts that mean no value, besides the usual ones."""
     positive: tuple[str, ...] = ()
     negative: tuple[str, ...] = ()
     """Texts of the label, besides yes and no, true and false, 1 and 0."""
     min_facts: int = 1
+
+
+def stored_layout(manifest: Manifest) -> TableLayout | None:
+    """Of the table that a bundle was trained on, if it was."""
+    return convert(manifest.parameters["table"], TableLayout) if "table" in manifest.parameters else None

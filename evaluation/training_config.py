@@ -10,7 +10,7 @@ from ..models.inputs import Factor
 from ..schemas.outputs import Outcome
 from ..schemas.vitals import PAPER_CHANNELS
 from .labels import LabelRule
-from .table_layout import TableLayout
+from .table_layout import TableLayout, stored_layout
 
 Count = Annotated[int, Meta(ge=0)]
 
@@ -59,9 +59,9 @@ class TrainingConfig(Struct, frozen=True, forbid_unknown_fields=True):
         return own.over(self.inputs.over(InputChoice()))
 
     def continuing(self, manifest: Manifest) -> "TrainingConfig":
-        """For `--from`: the bundle's definition of the outcome, unless this file has one of its own."""
+        """For `--from`: the bundle's outcome and table columns, unless this file has its own."""
         label = self.label if self.label != LabelRule() else msgspec.convert(manifest.label, LabelRule)
-        return msgspec.structs.replace(self, label=label)
+        return msgspec.structs.replace(self, label=label, table=self.table or stored_layout(manifest))
 
 
 def default_choice(outcome: Outcome, method: Method) -> InputChoice:

@@ -1,4 +1,4 @@
-"""Both papers' baselines. Like the methods, each is scaled, tuned and calibrated on its training rows alone."""
+"""Both papers' baselines. Each is scaled, tuned and calibrated on its training rows alone."""
 
 from collections.abc import Callable, Sequence
 from importlib.util import find_spec
@@ -44,6 +44,10 @@ def _scaled(model: Any) -> Pipeline:
     return make_pipeline(filled, StandardScaler(), clip, model)
 
 
+def _logistic(c: float, seed: int) -> Pipeline:
+    return _scaled(LogisticRegression(C=c, max_iter=500))
+
+
 def _xgboost(depth: int, seed: int) -> Any:
     from xgboost import XGBClassifier
 
@@ -65,7 +69,7 @@ def _cart(leaf: int, seed: int) -> Any:
 
 
 BASELINES = {
-    "logistic regression": Baseline(lambda c, _: _scaled(LogisticRegression(C=c, max_iter=500)), (0.003, 0.03, 0.3), 200),
+    "logistic regression": Baseline(_logistic, (0.003, 0.03, 0.3), 200),
     "SVM": Baseline(lambda c, _: _scaled(SVC(C=c, class_weight="balanced")), (0.2, 1), 5),
     "kNN": Baseline(lambda k, _: _scaled(KNeighborsClassifier(k, weights="distance")), (10, 40), 10),
     "CART": Baseline(_cart, (20, 60, 200), 200),

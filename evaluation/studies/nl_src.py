@@ -1,4 +1,4 @@
-"""NL-SRC's tables: its baselines under each training mode, the top 15, the three schemes, and what it learnt."""
+"""NL-SRC's tables: baselines under each training mode, the top 15, the three schemes, and what it learnt."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -135,7 +135,7 @@ def _results(scheme: str, tested: Cohort, pooled: Mapping[str, Floats]) -> Study
         auroc, auprc, gap = map(Estimate, values[place].tolist(), low[place].tolist(), high[place].tolist())
         fit = metrics.brier(labels, risks), *metrics.hosmer_lemeshow(labels, risks)
         rows.append((name, auroc, auprc, *fit, gap if place else None))
-    note = f"{len(tested):,} operations and {labels.sum():,.0f} events. Intervals are 95%, by resampling patients."
+    note = f"{len(tested):,} operations and {labels.sum():,.0f} events. Intervals are 95%, by patient."
     if "XGBoost" not in pooled:
         note += f" {baselines.WITHOUT_XGBOOST}"
     return StudyTable(scheme.capitalize(), _COLUMNS, rows, note)

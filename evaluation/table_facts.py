@@ -1,0 +1,174 @@
+"""A table's columns as the stream's facts, so that a bundle trained on a table can score live."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import msgspec
+
+from ..feeds.tabular import Table
+from ..feeds.tabular.cells import name_key
+from ..models.inputs import FactValue
+from ..schemas.record import InvalidInput
+from ..schemas.units import ANALYTES, PATIENT_LIMITS, SAME_ANALYTE, plain_name, standard_lab, within
+from .input_spec import ORDERED, is_race, refuse_race
+from .table_layout import TableFactor, TableLayout
+
+MOST_IMPLAUSIBLE = 0.2
+"""The stream would refuse such values, so they are missing. More than this share means a wrong unit."""
+
+_LIMITS = {**PATIENT_LIMITS, "asa": (1, 6), "incision_grade": (1, 4), "bmi": (5, 250)}
+_TEXTS = (
+    "sex",
+    "urgency",
+    "team",
+    "anaesthesia",
+    "position",
+    "approach",
+    "magnitude",
+    "procedure",
+    "classes",
+)
+_PREFIXES = ("has", "measure", "grade", "lab", "dose", "fluid")
+_PLAIN = (*_LIMITS, *_TEXTS, "emergency")
+_BY_COLUMN = {name_key(fact): fact for fact in _PLAIN} | {"age": "age_years", "gender": "sex"}
+_SEXES = {"f": "female", "m": "male", "female": "female", "male": "male", "other": "other", "unknown": None}
+
+Values = list[FactValue | None]
+
+
+class FactColumn(NamedTuple):
+    entry: TableFactor
+    fact: str
+    values: Values
+    implausible: int
+
+    @property
+    def stands_in(self) -> bool:
+        """Its values are not measured, but stand for a band of a number."""
+        return bool(self.entry.grades and self.entry.cuts)
+
+
+def fact_columns(table: Table, layout: TableLayout) -> list[FactColumn]:
+    roles = {name_key(name) for name in (layout.label, layout.patient, layout.date) if name}
+    entries = [TableFactor(entry) if isinstance(entry, str) else entry for entry in layout.factors]
+    for entry in entries:
+        refuse_race(entry.column)
+        refuse_race(entry.fact or "")
+        if name_key(entry.column) in roles:
+            raise InvalidInput(
+                "leak", f"{entry.column} is the label, patient or date, and cannot be a factor"
+            )
+    others = [name for name in table.names if name and name_key(name) not in roles and not is_race(name)]
+    without = set(map(name_key, layout.without))
+    return [_read(table, e) for e in entries or map(TableFactor, others) if name_key(e.column) not in without]
+
+
+def _read(table: Table, entry: TableFactor) -> FactColumn:
+    fact = _fact(table, entry)
+    meanings = _meanings(entry)
+    texts, codes = table.coded(entry.column)
+    if fact in _TEXTS or fact.startswith("grade:"):
+        distinct = [_word(fact, text, meanings) for text in texts]
+        values: Values = [distinct[code] for code in codes.tolist()]
+        if fact == "sex" or (fact in ORDERED and not entry.grades) or entry.grades:
+            known = set(map(_level, entry.grades)) or set(ORDERED.get(fact, _SEXES))
+            for index, value in enumerate(values):
+                if value is not None and value not in known:
+                    cause = f"{entry.column} {texts[codes[index]]!r} is not one of {', '.join(sorted(known))}"
+                    raise InvalidInput("bad-cell", f"{table.fault(index, cause)}: map it under values")
+        return FactColumn(entry, fact, values, 0)
+
+    # What the configuration explains is hidden from the reader, which then reports only the rest.
+    listed = {text: meanings[_spelling(text)] for text in texts if text and _spelling(text) in meanings}
+    rest = table
+    if listed:
+        dialect = msgspec.structs.replace(table.dialect, missing=(*table.dialect.missing, *listed))
+        rest = Table(table.file, table.names, table.columns, table.rows, dialect, table.usual_mark)
+    column = rest.flags(entry.column)
+    if column.faults and not (fact.startswith("has:") or fact == "emergency"):
+        column = rest.numbers(entry.column)
+    if any(isinstance(meaning, str) for meaning in listed.values()):
+        raise InvalidInput("bad-setting", f"{fact} is a number, so the values of {entry.column} must be too")
+    if column.faults:
+        raise InvalidInput("bad-cell", f"{column.faults[0]}: list it under values, grades or missing")
+    numbers = column.values.tolist()
+    numbers = [
+        listed.get(texts[code] or "", number) for code, number in zip(codes.tolist(), numbers, strict=True)
+    ]
+    if entry.grades and entry.cuts:
+        return FactColumn(entry, fact, [number if number == number else None for number in numbers], 0)
+    return _plausible(table, entry, fact, numbers)
+
+
+def _fact(table: Table, entry: TableFactor) -> str:
+    if entry.fact:
+        kind, _, name = entry.fact.partition(":")
+        if entry.fact not in _PLAIN and not (name and kind in _PREFIXES):
+            known = ", ".join([*_PLAIN, *(f"{prefix}:NAME" for prefix in _PREFIXES)])
+            raise InvalidInput("bad-setting", f"the stream has no fact {entry.fact}, only {known}")
+        if kind == "lab" and "[" not in name:
+            return "lab:" + SAME_ANALYTE.get(plain_name(name), plain_name(name))
+        return f"{kind}:{plain_name(name)}" if kind in ("has", "measure", "grade") else entry.fact
+    if name_key(entry.column) in _BY_COLUMN:
+        return _BY_COLUMN[name_key(entry.column)]
+    if entry.cuts or entry.grades or entry.values:
+        numeric = bool(entry.cuts) or any(not isinstance(value, str) for value in entry.values.values())
+    else:
+        given = len(table) - table.texts(entry.column).count(None)
+        numeric = not table.flags(entry.column).faults or len(table.numbers(entry.column).faults) < given / 2
+    return f"{'measure' if numeric else 'grade'}:{plain_name(entry.column)}"
+
+
+def _spelling(text: str) -> str:
+    return "".join(text.casefold().split())
+
+
+def _level(text: str) -> str:
+    return plain_name(text) or text
+
+
+def _meanings(entry: TableFactor) -> dict[str, float | str]:
+    meanings: Sequence[float | str] = entry.grades
+    if entry.grades and entry.cuts:
+        meanings = (entry.cuts[0] - 1, *entry.cuts)
+    elif entry.grades and len(set(map(_level, entry.grades))) < len(entry.grades):
+        raise InvalidInput("bad-setting", f"the grades of {entry.column} differ only in signs: give cuts too")
+    spelled = zip([*entry.grades, *entry.values], [*meanings, *entry.values.values()], strict=True)
+    return {_spelling(text): meaning for text, meaning in spelled}
+
+
+def _word(fact: str, text: str | None, meanings: dict[str, float | str]) -> FactValue | None:
+    if text is None:
+        return None
+    meant = str(meanings.get(_spelling(text), text))
+    if fact == "classes":
+        return frozenset(filter(None, map(plain_name, meant.split(";"))))
+    word = _level(meant)
+    return None if word == "unknown" else _SEXES.get(word, word) if fact == "sex" else word
+
+
+def _plausible(table: Table, entry: TableFactor, fact: str, numbers: Sequence[float | str]) -> FactColumn:
+    standard, causes = _standardiser(entry, fact), {}
+    distinct: dict[float | str, float] = {}
+    for number in {number for number in numbers if number == number}:
+        try:
+            distinct[number] = standard(float(number))
+        except InvalidInput as why:
+            if why.reason != "implausible":
+                raise
+            causes[number] = why.message
+    refused = [index for index, number in enumerate(numbers) if number in causes]
+    if len(refused) > MOST_IMPLAUSIBLE * sum(number == number for number in numbers):
+        fault = table.fault(refused[0], causes[numbers[refused[0]]])
+        advice = f"is {entry.column} in another unit, or is that a code for missing?"
+        raise InvalidInput("bad-cell", f"{fault}, and {len(refused) - 1:,} more like it: {advice}")
+    return FactColumn(entry, fact, [distinct.get(number) for number in numbers], len(refused))
+
+
+def _standardiser(entry: TableFactor, fact: str) -> Callable[[float], float]:
+    analyte = plain_name((entry.fact or "").removeprefix("lab:"))
+    if fact.startswith("lab:") and analyte in ANALYTES:
+        return lambda value: standard_lab(analyte, value, entry.unit or ANALYTES[analyte].unit)[1]
+    if entry.unit:
+        raise InvalidInput("unknown-unit", f"{fact} is not a listed analyte: give {entry.column} no unit")
+    return (lambda value: within(fact, value, *_LIMITS[fact])) if fact in _LIMITS else float

@@ -1,0 +1,192 @@
+"""A table with one row for each operation: to train on, or to be scored."""
+
+from collections import Counter
+from collections.abc import Sequence
+from hashlib import sha256
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+import numpy as np
+
+from ..feeds.tabular import read_table
+from ..feeds.tabular.cells import FLAGS
+from ..models.bundle import Bundle
+from ..models.cohort import Case, Cohort
+from ..models.inputs import Factor, Facts, FactValue, Inputs, InputSpec
+from ..models.roster import Roster
+from ..schemas.checks import pseudonym
+from ..schemas.outputs import Outcome, Provenance
+from ..schemas.phases import Phase
+from ..schemas.record import InvalidInput
+from ..schemas.units import plain_name
+from ..streams.engine.derived import derived
+from .input_spec import MIN_SHARE, factors_of
+from .provenance import Origin, source_named
+from .table_facts import FactColumn, fact_columns
+from .table_layout import TableLayout, stored_layout
+from .training_config import TrainingConfig
+from .training_set import TrainingSet
+
+
+class ScoredRow(NamedTuple):
+    operation_id: str
+    patient: str
+    date: int | None
+    label: bool | None
+    probability: float | None
+    inputs: Inputs
+    trained_on: bool
+
+    @property
+    def facts(self) -> Facts:
+        return self.inputs.facts
+
+
+class _Sheet:
+    def __init__(self, path: Path, layout: TableLayout | None) -> None:
+        if layout is None:
+            raise InvalidInput(
+                "bad-setting", 'a table needs --config with a [table] that has label = "COLUMN"'
+            )
+        named = [entry if isinstance(entry, str) else entry.column for entry in layout.factors]
+        table = read_table(path, filter(None, [layout.label, layout.patient, layout.date, *named]), layout)
+        words = (
+            FLAGS
+            | {word.lower(): 0.0 for word in layout.negative}
+            | {w.lower(): 1.0 for w in layout.positive}
+        )
+        labels = table.flags(layout.label, words)
+        if labels.faults:
+            raise InvalidInput("bad-cell", f"{labels.faults[0]}: list it under positive, negative or missing")
+        if uneven := [fault for fault in table.skipped if "cells" in fault.cause]:
+            raise InvalidInput("bad-table", str(uneven[0]))
+        self.labels = [bool(label) if label == label else None for label in labels.values.tolist()]
+        self.patients = table.texts(layout.patient) if layout.patient else [None] * len(table)
+        dates = table.times(layout.date, "UTC", end_of_day=True).strict().tolist() if layout.date else []
+        self.dates = [int(date) if date == date else None for date in dates] or [None] * len(table)
+        self.columns, self.layout = fact_columns(table, layout), layout
+
+    def spec(self) -> InputSpec:
+        factors = [factor for column in self.columns for factor in _factors(column)]
+        return InputSpec(tuple(dict.fromkeys(factors)), min_facts=self.layout.min_facts)
+
+    def inputs(self, spec: InputSpec) -> list[Inputs]:
+        if spec.channels:
+            raise InvalidInput("bad-setting", "this bundle reads monitor or dose series, which a table lacks")
+        rows: list[dict[str, FactValue]] = [{} for _ in self.labels]
+        measured = {column.fact for column in self.columns if not column.stands_in}
+        numbers = [
+            (place, f.fact) for place, f in enumerate(spec.factors) if not f.cuts and f.fact in measured
+        ]
+        self._fill(rows, stand_ins=False)
+        rows = [derived(facts) | facts for facts in rows]
+        unmeasured = [[fact not in facts for facts in rows] for _, fact in numbers]
+        self._fill(rows, stand_ins=True)
+        static = np.array([[factor.code(facts) for facts in rows] for factor in spec.factors]).T.copy()
+        for (place, _), gaps in zip(numbers, unmeasured, strict=True):
+            static[gaps, place] = np.nan  # a grade does not make up for its missing number
+        bins = np.empty((0, 0))
+        return [
+            Inputs(f"row {index + 1}", None, 0, Phase.BOOKED, facts, static[index], bins, 0, 0, 0, False, {})
+            for index, facts in enumerate(rows)
+        ]
+
+    def digest(self, inputs: Sequence[Inputs]) -> str:
+        """Of the labels and facts, however the file spelled or ordered them."""
+        rows = zip(self.labels, (row.facts for row in inputs), strict=True)
+        return sha256(
+            b"".join(sorted(msgspec.msgpack.encode(row, order="sorted") for row in rows))
+        ).hexdigest()
+
+    def _fill(self, rows: list[dict[str, FactValue]], *, stand_ins: bool) -> None:
+        for column in self.columns:
+            if column.stands_in == stand_ins:
+                for facts, value in zip(rows, column.values, strict=True):
+                    if value is not None:
+                        facts.setdefault(column.fact, value)
+
+
+def _factors(column: FactColumn) -> list[Factor]:
+    entry = column.entry
+    if entry.cuts or entry.grades:
+        levels = () if entry.cuts else tuple(plain_name(str(entry.values.get(g, g))) for g in entry.grades)
+        return [Factor(column.fact, levels, entry.cuts, monotone=entry.monotone)]
+    seen: Counter[str] = Counter()
+    for value, count in Counter(column.values).items():
+        if isinstance(value, str | frozenset):
+            seen.update(dict.fromkeys([value] if isinstance(value, str) else value, count))
+    fewest = max(MIN_SHARE * len(column.values), 3)
+    factors = factors_of(column.fact, seen, fewest, several=column.fact == "classes")
+    return [msgspec.structs.replace(f, monotone=entry.monotone) if f.equals is None else f for f in factors]
+
+
+def _scorable(inputs: Inputs, spec: InputSpec) -> bool:
+    return sum(fact in inputs.facts for fact in spec.facts) >= spec.min_facts
+
+
+def table_set(
+    path: Path,
+    outcome: Outcome,
+    config: TrainingConfig,
+    *,
+    spec: InputSpec | None = None,
+    key: bytes | None = None,
+) -> TrainingSet:
+    """With `spec`, an existing bundle's inputs. `key` is the site's pseudonym key, if it has one."""
+    sheet = _Sheet(path, config.table)
+    spec = spec or sheet.spec()
+    if not spec.factors:
+        raise InvalidInput("no-inputs", f"{path} has no column to learn from")
+    rows, statics = sheet.inputs(spec), np.empty((0, len(spec.factors)))
+    cases = [
+        Case(inputs.operation_id, patient or inputs.operation_id, date, label, (inputs,), statics)
+        for inputs, patient, date, label in zip(rows, sheet.patients, sheet.dates, sheet.labels, strict=True)
+        if label is not None and _scorable(inputs, spec)
+    ]
+    unlabelled = sheet.labels.count(None)
+    left_out = {"no label": unlabelled, "too few facts": len(rows) - unlabelled - len(cases)}
+    named = sorted({case.patient for case in cases if case.patient != case.operation_id})
+    simulated = any(source_named(name) == "simulator" for name in named)
+    origin = Origin(
+        Provenance.SIMULATED if simulated else Provenance.SITE, f"a table of {len(cases):,} operations"
+    )
+    # Anyone can try every hospital number against a digest, so a site's ids are kept only under its key.
+    remembered = [pseudonym(name, key) for name in named] if key else []
+    if config.provenance in ("public", "simulated") or simulated:
+        remembered += named
+    notes = {
+        "table": msgspec.to_builtins(sheet.layout),
+        "table_digest": sheet.digest(rows),
+        "implausible": {c.entry.column: c.implausible for c in sheet.columns if c.implausible},
+    }
+    columns = {column.fact: column.entry.column for column in reversed(sheet.columns)}
+    return TrainingSet(Cohort(outcome, spec, cases), origin, left_out, remembered, notes, columns)
+
+
+def score_table(
+    bundle: Bundle, path: Path, layout: TableLayout | None = None, key: bytes | None = None
+) -> list[ScoredRow]:
+    """Without `layout`, the table has the columns of the one that the bundle was trained on."""
+    spec, sheet = bundle.manifest.inputs, _Sheet(path, layout or stored_layout(bundle.manifest))
+    rows, roster = sheet.inputs(spec), Roster.of(bundle.files)
+    same_table = sheet.digest(rows) == bundle.manifest.parameters.get("table_digest")
+    scorable = [inputs for inputs in rows if _scorable(inputs, spec)]
+    predictions = bundle.model().predict(scorable)
+    risks = {i.operation_id: p.probability for i, p in zip(scorable, predictions, strict=True)}
+
+    def known(patient: str | None) -> bool:
+        return patient is not None and (patient in roster or bool(key and pseudonym(patient, key) in roster))
+
+    return [
+        ScoredRow(
+            i.operation_id,
+            who or i.operation_id,
+            date,
+            had,
+            risks.get(i.operation_id),
+            i,
+            same_table or known(who),
+        )
+        for i, who, date, had in zip(rows, sheet.patients, sheet.dates, sheet.labels, strict=True)
+    ]
