@@ -11,7 +11,7 @@ from ..schemas.outputs import Provenance
 _SIMULATED_ID = re.compile(r"(?<![a-z])sim-?\d+-(patient-)?\d{4}")
 _PUBLIC = {
     "vitaldb": "VitalDB (Lee et al., Scientific Data 9, 279, 2022; doi:10.13026/czw8-9p62; CC BY 4.0)",
-    "physionet2012": "PhysioNet/Computing in Cardiology Challenge 2012 (Silva et al., Computing in "
+    "physionet": "PhysioNet/Computing in Cardiology Challenge 2012 (Silva et al., Computing in "
     "Cardiology 39:245-248; ODC-By 1.0)",
 }
 _DESCRIPTIONS = {"simulator": "periop's simulator", "site": "the site's own records", **_PUBLIC}

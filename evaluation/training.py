@@ -77,6 +77,15 @@ def validation(cohort: Cohort, held_out: HeldOut) -> dict[str, Any]:
     }
 
 
+def unseen(test: Cohort, trained: Cohort) -> Cohort:
+    """The test operations whose patients were not trained on."""
+    known = set(trained.patients)
+    kept = test.take(index for index, patient in enumerate(test.patients) if patient not in known)
+    if len(set(kept.labels.tolist())) < 2:
+        raise InvalidInput("too-few-events", "the test set needs new patients with the outcome and without")
+    return kept
+
+
 def check_destination(folder: Path) -> None:
     """Before the work, not after it."""
     if folder.is_file() or (folder.is_dir() and any(folder.iterdir()) and not (folder / "digest").is_file()):

@@ -1,6 +1,7 @@
 """NL-SRC's tables: baselines under each training mode, the top 15, the three schemes, and what it learnt."""
 
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -9,6 +10,7 @@ from ...models import metrics
 from ...models.calibration import Calibration, sigmoid
 from ...models.cohort import Cohort, Progress, Split, quietly
 from ...models.gbdt import training, trees
+from ...models.gbdt.features import Features
 from ...models.gbdt.rows import Rows
 from ...models.gbdt.settings import GbdtSettings, Scheme
 from ...models.inputs import Floats
@@ -75,6 +77,19 @@ def study(
     tables.append(StudyTable("Importance", ("Factor", "Share of gain"), leading))
     tables.append(StudyTable("Interactions", ("Factors on one path", "Share of gain"), pairs[:10]))
     return Findings(tables, reduced)
+
+
+def draw(model: training.Trained, folder: Path) -> None:
+    """The paper's two figures: importance, and one tree to show interactions."""
+    from ..report.inside_gbdt import importance_chart, tree_chart  # matplotlib is slow to load
+
+    columns = Features(model.spec).columns
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, chart in (
+        ("importance", importance_chart(model.booster, [column.source for column in columns])),
+        ("tree", tree_chart(model.booster, [column.name for column in columns])),
+    ):
+        (folder / f"{name}.svg").write_text(chart.svg, "utf-8")
 
 
 def _compare(cohort: Cohort, rows: Rows, fold: Split, settings: GbdtSettings, seed: int) -> dict[str, Floats]:

@@ -26,9 +26,14 @@ class StudyTable(NamedTuple):
         return "\n\n".join(part for part in (f"### {self.title}", table, self.note) if part)
 
     def plain(self) -> dict[str, Any]:
-        cells = ([c._asdict() if isinstance(c, Estimate) else c for c in row] for row in self.rows)
-        rows = [dict(zip(self.columns, row, strict=True)) for row in cells]
+        rows = [dict(zip(self.columns, map(_plain, row), strict=True)) for row in self.rows]
         return {"title": self.title, "rows": rows, "note": self.note}
+
+
+def _plain(cell: Cell | Estimate) -> Any:
+    if isinstance(cell, Estimate):
+        return {name: _plain(value) for name, value in cell._asdict().items()}
+    return cell if cell == cell else None  # JSON has no NaN
 
 
 def _text(cell: Cell | Estimate) -> str:

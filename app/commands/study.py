@@ -1,0 +1,122 @@
+"""periop study"""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import BadParameter, Option, Typer
+
+from ..options import Database, Json, SettingsFile
+from ..training_data import ConfigFile, OutcomeName, Seed, Source, TableFile, read_config
+
+if TYPE_CHECKING:
+    from ...evaluation.studies.tables import StudyTable
+    from ...evaluation.training_config import TrainingConfig
+    from ...evaluation.training_set import TrainingSet
+    from ...models.bundle import Method
+    from ...models.cohort import Cohort, Progress
+
+app = Typer(name="study", help="Regenerate a paper's tables on your data, as Markdown.", no_args_is_help=True)
+
+TestDatabase = Annotated[
+    str | None, Option(help="Train on all of the data and test on this archive, instead of splitting.")
+]
+Figures = Annotated[
+    Path | None, Option(file_okay=False, help="Also draw the paper's figures in this folder.")
+]
+
+
+@app.command()
+def nl_src(
+    outcome: OutcomeName = "death-30d",
+    config_file: ConfigFile = None,
+    table: TableFile = None,
+    modes: Annotated[
+        list[str] | None, Option("--mode", help="10-fold, 6-fold, 2:1 or 1:2. Repeatable. Default: all four.")
+    ] = None,
+    test_database: TestDatabase = None,
+    figures: Figures = None,
+    seed: Seed = 0,
+    database: Database = None,
+    settings_file: SettingsFile = None,
+    as_json: Json = False,
+) -> None:
+    """Baselines and published scores under each training mode, the top 15, importance and interactions."""
+    from ...evaluation.studies import nl_src as paper
+    from ...models.gbdt.settings import GbdtSettings
+    from ..progress import task_bars
+    from ..settings import Settings
+
+    config, source = read_config(config_file), Source(Settings.load(settings_file, database=database), table)
+    settings = GbdtSettings.of(config.gbdt)
+    for mode in modes or ():
+        if mode not in paper.MODES:
+            raise BadParameter(f"--mode is one of {', '.join(paper.MODES)}")
+    with task_bars() as progress:
+        data, test = _cohorts(source, test_database, outcome, "gbdt", config, progress)
+        found = paper.study(data.cohort, settings, modes or (), test=test, seed=seed, progress=progress)
+    if figures:
+        paper.draw(found.model, figures)
+    _print(found.tables, data, config, as_json)
+
+
+@app.command()
+def doseformer(
+    outcome: OutcomeName = "pain",
+    config_file: ConfigFile = None,
+    test_database: TestDatabase = None,
+    figures: Figures = None,
+    seed: Seed = 0,
+    database: Database = None,
+    settings_file: SettingsFile = None,
+    as_json: Json = False,
+) -> None:
+    """Nine baselines and the ablations, with spread and paired tests."""
+    from ...evaluation.studies.doseformer import study
+    from ..progress import task_bars
+    from ..settings import Settings
+
+    config, source = read_config(config_file), Source(Settings.load(settings_file, database=database))
+    with task_bars() as progress:
+        data, test = _cohorts(source, test_database, outcome, "doseformer", config, progress)
+        tables = study(
+            data.cohort, config.doseformer, test=test, seed=seed, progress=progress, figures=figures
+        )
+    _print(tables, data, config, as_json)
+
+
+def _cohorts(
+    source: Source,
+    test_database: str | None,
+    outcome: OutcomeName,
+    method: "Method",
+    config: "TrainingConfig",
+    progress: "Progress",
+) -> "tuple[TrainingSet, Cohort | None]":
+    from pydantic import SecretStr
+
+    from ...evaluation.training import check, unseen
+
+    data = source.load(outcome, method, config, progress)
+    check(data, config)
+    if test_database is None:
+        return data, None
+    other = Source(source.settings.model_copy(update={"database": SecretStr(test_database)}))
+    return data, unseen(other.load(outcome, method, config, progress, data.cohort.spec).cohort, data.cohort)
+
+
+def _print(
+    tables: "Sequence[StudyTable]", data: "TrainingSet", config: "TrainingConfig", as_json: bool
+) -> None:
+    origin = data.origin.stated(config.provenance, config.trained_on)
+    about = {
+        "outcome": data.cohort.outcome,
+        "provenance": origin.provenance.lower(),
+        "data": origin.description,
+    }
+    if as_json:
+        print(json.dumps(about | {"tables": [table.plain() for table in tables]}))
+    else:
+        heading = "## {outcome}, on {provenance} data\n\n{data}".format_map(about)
+        print(heading, *(table.markdown() for table in tables), sep="\n\n")
