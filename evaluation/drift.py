@@ -1,7 +1,6 @@
 """How inputs and scores were spread in a bundle's training cohort, and how far other data has moved."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
 
 import msgspec
 import numpy as np
@@ -36,7 +35,7 @@ class Spread(msgspec.Struct, frozen=True):
         return cls(cuts, shares, float(f"{known.mean():.4g}") if len(known) else None)
 
 
-class Drift(NamedTuple):
+class Drift(msgspec.Struct, frozen=True):
     name: str
     psi: float
     """The population stability index, with missing as a band of its own."""

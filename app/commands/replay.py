@@ -1,5 +1,6 @@
 """periop replay"""
 
+import asyncio
 import json
 from contextlib import nullcontext
 from pathlib import Path
@@ -7,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import BadParameter, Exit, Option, Typer
 
-from ..options import Database, Json, SettingsFile
+from ..options import Broker, Database, Json, SettingsFile
 from ..selection import OperationIds, Procedures, Processes, Since, Theatres, Until, progress_bar, select
 
 if TYPE_CHECKING:
@@ -33,6 +34,13 @@ def replay(
     out: Annotated[
         Path | None, Option(dir_okay=False, help="Write the risk events and alerts as JSON lines.")
     ] = None,
+    publish: Annotated[
+        bool, Option("--publish", help="Send the inputs to Kafka, as new operations on separate topics.")
+    ] = False,
+    speed: Annotated[str, Option(help="With --publish: times real time, or max.")] = "1",
+    to_prefix: Annotated[
+        str | None, Option(help="With --publish: the topics' prefix. Default: the live one and -replay.")
+    ] = None,
     since: Since = None,
     until: Until = None,
     theatres: Theatres = None,
@@ -40,6 +48,7 @@ def replay(
     operation_ids: OperationIds = None,
     processes: Processes = None,
     database: Database = None,
+    broker: Broker = None,
     settings_file: SettingsFile = None,
     as_json: Json = False,
 ) -> None:
@@ -53,11 +62,24 @@ def replay(
 
     if verify and (policy or out):
         raise BadParameter("--verify follows the recorded policy and writes nothing: drop --policy and --out")
-    settings = Settings.load(settings_file, database=database)
+    if publish and (verify or model or policy or out):
+        raise BadParameter("--publish only sends inputs: give bundles and a policy to `periop run` instead")
+    settings = Settings.load(settings_file, database=database, broker=broker)
     bundles = [Bundle.read(path) for path in model or ()]
     source = Source(settings.database_url(), bundles)
     rows = select(source.archive, since, until, theatres, procedures, operation_ids)
     ids = [row.operation_id for row in rows]
+
+    if publish:
+        from ...evaluation.replay.publish import replay_cluster, republish
+        from ...feeds.stream import parse_speed
+
+        cluster = replay_cluster(settings.cluster(), to_prefix)
+        with progress_bar("publishing", len(ids)) as progress:
+            sent = asyncio.run(republish(source.archive, rows, cluster, parse_speed(speed), progress))
+        summary = f"published {sent.records:,} records of {sent.operations:,} operations to {sent.prefix}.*"
+        print(json.dumps(sent._asdict()) if as_json else summary)
+        return
 
     if verify:
         with progress_bar("verifying", len(ids)) as progress:

@@ -1,0 +1,1 @@
+"""Judging bundles on operations whose outcome is known."""

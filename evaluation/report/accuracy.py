@@ -1,0 +1,159 @@
+"""Discrimination and calibration, with intervals that resample patients."""
+
+from collections.abc import Callable, Sequence
+from itertools import combinations
+from math import nan
+
+import msgspec
+import numpy as np
+
+from ...models import metrics
+from ...models.inputs import Floats
+from .sample import Sample
+
+_METRICS = {
+    "auroc": metrics.auroc,
+    "auprc": metrics.auprc,
+    "brier": metrics.brier,
+    "observed_to_expected": metrics.observed_to_expected,
+    "calibration_slope": metrics.calibration_slope,
+}
+FIGURES = (*_METRICS, *metrics.AtThreshold._fields, "net_benefit")
+_STEPS_MIN = (5, 10, 15, 20, 30, 60, 120, 180, 240, 360, 720, 1_440)
+_MOST_STEPS = 10
+
+
+class Estimate(msgspec.Struct):
+    """With its 95% interval. What the data cannot support is NaN, which is null in JSON."""
+
+    value: float
+    low: float
+    high: float
+
+    @property
+    def excludes_zero(self) -> bool:
+        return self.low > 0 or self.high < 0
+
+
+class RiskGroup(msgspec.Struct):
+    operations: int
+    predicted: float
+    observed: Estimate
+
+
+class Stage(msgspec.Struct):
+    """The scores that stood this long after entering the theatre. A finished operation keeps its last."""
+
+    minutes: int
+    operations: int
+    figures: dict[str, Estimate]
+
+
+class Difference(msgspec.Struct):
+    """`second` minus `first`, on the same draws of patients."""
+
+    first: str
+    second: str
+    figures: dict[str, Estimate]
+
+
+def estimates(
+    names: Sequence[str],
+    statistic: Callable[[np.ndarray], Sequence[float]],
+    patients: Sequence[str],
+    draws: int,
+) -> dict[str, Estimate]:
+    """`statistic` gives one value for each name, from the rows that it is given."""
+    values = statistic(np.arange(len(patients)))
+    low, high = metrics.bootstrap(statistic, patients, draws=draws).tolist()
+    return {name: Estimate(float(v), a, b) for name, v, a, b in zip(names, values, low, high, strict=True)}
+
+
+def net_benefit(labels: Floats, risks: Floats, threshold: float) -> float:
+    """True positives per operation, less the false ones weighted by the threshold's odds (Vickers 2006)."""
+    called = risks >= threshold
+    true = labels[called].sum()
+    return float(true - (called.sum() - true) * threshold / max(1 - threshold, 1e-9)) / len(labels)
+
+
+def overall(sample: Sample, draws: int) -> tuple[list[dict[str, Estimate]], list[Difference]]:
+    """Each contender's `FIGURES`, and the difference between each pair."""
+    pairs = list(combinations(range(len(sample.names)), 2))
+
+    def statistic(rows: np.ndarray) -> Floats:
+        labels = sample.labels[rows]
+        own = [
+            np.array(
+                [
+                    *(metric(labels, risks) for metric in _METRICS.values()),
+                    *metrics.at_threshold(labels, risks, threshold),
+                    net_benefit(labels, risks, threshold),
+                ]
+            )
+            for risks, threshold in zip(sample.risks[:, rows], sample.thresholds, strict=True)
+        ]
+        return np.array([*own, *(own[second] - own[first] for first, second in pairs)])
+
+    bounds = metrics.bootstrap(statistic, sample.patients, draws=draws)
+    table = np.stack([statistic(np.arange(len(sample.labels))), *bounds], axis=-1).tolist()
+    found = [{name: Estimate(*cell) for name, cell in zip(FIGURES, row, strict=True)} for row in table]
+    names, count = sample.names, len(sample.names)
+    differences = zip(pairs, found[count:], strict=True)
+    return found[:count], [Difference(names[a], names[b], figures) for (a, b), figures in differences]
+
+
+def calibration_curve(labels: Floats, risks: Floats) -> list[RiskGroup]:
+    """Hosmer and Lemeshow's groups, each with a Wilson interval."""
+    groups, z = [], 1.959964
+    for size, events, expected in metrics.risk_groups(labels, risks):
+        centre = (events + z**2 / 2) / (size + z**2)
+        half = z * (events * (size - events) / size + z**2 / 4) ** 0.5 / (size + z**2)
+        groups.append(RiskGroup(size, expected / size, Estimate(events / size, centre - half, centre + half)))
+    return groups
+
+
+def over_time(sample: Sample, draws: int) -> list[list[Stage]]:
+    """For each contender. A stage takes the operations that every contender had scored by then."""
+    timelines = [
+        [t for s in sample.judged if (t := traces[s.operation_id].timeline)] for traces in sample.traces
+    ]
+    stages: list[list[Stage]] = [[] for _ in timelines]
+    if not timelines[0]:
+        return stages
+    # Until most operations' scores have stopped moving.
+    span = np.quantile(
+        [t.minutes[t.risks != t.risks[-1]].max(initial=0) for own in timelines for t in own], 0.9
+    )
+    step = next((step for step in _STEPS_MIN if step * _MOST_STEPS > span), _STEPS_MIN[-1])
+    times = np.arange(min(span // step + 2, _MOST_STEPS + 1), dtype=int) * step
+    standing = np.array(
+        [[np.append(nan, t.risks)[t.minutes.searchsorted(times, "right")] for t in own] for own in timelines]
+    )  # [contenders, operations, times]
+    for minutes, risks in zip(times.tolist(), standing.transpose(2, 0, 1), strict=True):
+        rows = np.flatnonzero(~np.isnan(risks).any(axis=0))
+        if 2 * len(rows) >= len(sample.labels):
+            patients = [sample.patients[row] for row in rows]
+            for own, scores, threshold in zip(stages, risks[:, rows], sample.thresholds, strict=True):
+                figures = _stage_figures(sample.labels[rows], scores, threshold, patients, draws)
+                own.append(Stage(minutes, len(rows), figures))
+    return stages
+
+
+def _stage_figures(
+    labels: Floats, risks: Floats, threshold: float, patients: list[str], draws: int
+) -> dict[str, Estimate]:
+    names = ("auroc", "auprc", "brier", "observed_to_expected")
+
+    def statistic(rows: np.ndarray) -> list[float]:
+        had, scores = labels[rows], risks[rows]
+        called = metrics.at_threshold(had, scores, threshold)
+        found = [_METRICS[name](had, scores) for name in names]
+        return [
+            *found,
+            called.sensitivity,
+            called.specificity,
+            called.ss1,
+            net_benefit(had, scores, threshold),
+        ]
+
+    return estimates((*names, "sensitivity", "specificity", "ss1", "net_benefit"), statistic, patients, draws)

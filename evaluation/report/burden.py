@@ -1,0 +1,114 @@
+"""How many alerts a bundle would have raised, what they would have caught, and how early."""
+
+import re
+from collections.abc import Sequence
+from math import nan
+from typing import Literal
+
+import msgspec
+import numpy as np
+
+from ...models.inputs import Floats
+from ...schemas.record import InvalidInput
+from ...storage.archive import OperationRow
+from .accuracy import Estimate, estimates
+from .sample import Sample
+from .sweep import THRESHOLDS
+
+
+class Budget(msgspec.Struct):
+    alerts: float
+    per: Literal["operation", "theatre-day"]
+
+    @classmethod
+    def parse(cls, text: str) -> "Budget":
+        found = re.fullmatch(r"(\d*\.?\d+) *(?:/|per) *(operation|theatre[- ]day)", text.strip().lower())
+        if not found:
+            raise InvalidInput("bad-setting", f"--budget is {text!r}: write 0.2/operation or 2/theatre-day")
+        return cls(float(found[1]), "operation" if found[2] == "operation" else "theatre-day")
+
+    def check(self, operations: Sequence[OperationRow]) -> None:
+        if self.per == "theatre-day" and not any(row.location for row in operations):
+            raise InvalidInput("bad-setting", "these operations name no theatre: give --budget per operation")
+
+
+class Load(msgspec.Struct):
+    """At one threshold. Rates count unlabelled operations too, because those would also have alerted."""
+
+    threshold: float
+    alerts: int
+    per_operation: float
+    per_theatre_day: float
+    operations_alerted: float
+    caught: float
+    """The share of operations with the outcome in which an alert was raised."""
+    alerts_per_true_case: float
+    """Alerts in labelled operations, for each one caught."""
+    lead_min: tuple[float, float, float]
+    """Quartiles, among those caught."""
+
+
+class Burden(msgspec.Struct):
+    as_set: Load
+    intervals: dict[str, Estimate]
+    """For `as_set`."""
+    sweep: list[Load]
+    within_budget: Load | None
+    """The lowest threshold that meets the budget, as do all above it."""
+    monitor_alerts_per_operation: float
+
+
+def burden(sample: Sample, index: int, budget: Budget | None, draws: int) -> Burden | None:
+    """None for a table, whose rows have no course in time."""
+    traces = sample.traces[index]
+    timelines = [t for subject in sample.scored if (t := traces[subject.operation_id].timeline)]
+    if not timelines:
+        return None
+    # An operation that got no score raised no alert, and its outcome was missed: it stays in the count.
+    subjects = sample.unseen
+    alerts = np.zeros((1 + len(THRESHOLDS), len(subjects)))
+    leads, silences = np.full_like(alerts, nan), 0
+    for column, subject in enumerate(subjects):
+        if (trace := traces.get(subject.operation_id)) and trace.timeline:
+            alerts[:, column], leads[:, column] = trace.timeline.swept
+            silences += trace.timeline.monitor_alerts
+    labels = np.array([nan if subject.label is None else subject.label for subject in subjects])
+    per_day = sample.operations_per_theatre_day or nan
+    thresholds = (sample.thresholds[index], *THRESHOLDS)
+    as_set, *sweep = (_load(*row, labels, per_day) for row in zip(thresholds, alerts, leads, strict=True))
+
+    names = ("per_operation", "per_theatre_day", "operations_alerted", "caught", "alerts_per_true_case")
+
+    def statistic(rows: np.ndarray) -> list[float]:
+        load = _load(as_set.threshold, alerts[0, rows], leads[0, rows], labels[rows], per_day)
+        return [*(getattr(load, name) for name in names), load.lead_min[1]]
+
+    intervals = estimates((*names, "lead_min"), statistic, [s.patient for s in subjects], draws)
+    within = _within(budget, sorted([as_set, *sweep], key=lambda load: load.threshold)) if budget else None
+    return Burden(as_set, intervals, sweep, within, silences / len(timelines))
+
+
+def _load(threshold: float, alerts: Floats, leads: Floats, labels: Floats, per_day: float) -> Load:
+    had = labels == 1
+    caught = had & (alerts > 0)
+    low, median, high = np.quantile(leads[caught], [0.25, 0.5, 0.75]).tolist() if caught.any() else [nan] * 3
+    return Load(
+        threshold,
+        int(alerts.sum()),
+        float(alerts.mean()),
+        float(alerts.mean() * per_day),
+        float((alerts > 0).mean()),
+        float(caught.sum() / (had.sum() or nan)),
+        float(alerts[~np.isnan(labels)].sum() / (caught.sum() or nan)),
+        (low, median, high),
+    )
+
+
+def _within(budget: Budget, loads: list[Load]) -> Load | None:
+    # A very low threshold raises one alert and never clears it, so fewer alerts can come from lowering it.
+    best = None
+    for load in reversed(loads):
+        if not (load.per_operation if budget.per == "operation" else load.per_theatre_day) <= budget.alerts:
+            break
+        best = load
+    return best

@@ -1,0 +1,226 @@
+"""Charts of accuracy and alert burden, with every bundle on the same axes."""
+
+from collections.abc import Sequence
+from functools import partial
+from math import nan
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator, NullFormatter, PercentFormatter, StrMethodFormatter
+
+from ...models.metrics import curve
+from .accuracy import Estimate, net_benefit
+from .drawing import GREY, HALF, THIRD, WHOLE, Chart, chart, colour
+from .findings import Report
+from .sample import Sample
+
+_MOST_POINTS = 400
+
+
+def accuracy_charts(report: Report, sample: Sample) -> list[Chart]:
+    if not 0 < report.coverage.events < report.coverage.evaluated:
+        return []
+    dots = "A dot marks each bundle's threshold."
+    return [
+        chart("ROC", f"{dots} The diagonal is chance.", partial(_roc, report, sample), HALF, 3.7),
+        chart(
+            "Precision and recall",
+            f"{dots} The dashed line is the share of operations with the outcome.",
+            partial(_precision, report, sample),
+            HALF,
+            3.7,
+        ),
+        chart(
+            "Calibration",
+            "Operations in tenths by risk, with Wilson intervals. Above the diagonal, the risks are too low.",
+            partial(_calibration, report),
+            HALF,
+            3.7,
+        ),
+        chart(
+            "Net benefit",
+            "A bundle is worth acting on at the thresholds where it beats acting on everyone and on no one.",
+            partial(_net_benefit, sample),
+            HALF,
+            3.7,
+        ),
+    ]
+
+
+def time_charts(report: Report) -> list[Chart]:
+    if len(report.bundles[0].over_time) < 2:
+        return []
+    titles = {
+        "auroc": "AUROC",
+        "auprc": "AUPRC",
+        "brier": "Brier score",
+        "observed_to_expected": "Observed over expected",
+        "sensitivity": "Sensitivity",
+        "specificity": "Specificity",
+    }
+    return [chart(title, "", partial(_over_time, report, name), THIRD, 2.4) for name, title in titles.items()]
+
+
+def burden_charts(report: Report) -> list[Chart]:
+    if report.bundles[0].alerts is None:
+        return []
+    return [
+        chart(
+            "What more alerts buy",
+            "Each point is a threshold, and the large dot is the one in use.",
+            partial(_trade, report),
+            HALF,
+            3.5,
+        ),
+        chart(
+            "Alerts by threshold",
+            "An alert stays raised while risk is high, so a very low threshold gives one long alert to all.",
+            partial(_by_threshold, report),
+            HALF,
+            3.5,
+        ),
+    ]
+
+
+def month_charts(report: Report) -> list[Chart]:
+    if sum(bool(month.cell.figures) for month in report.months) < 2:
+        return []
+    return [chart("Month by month", "Suppressed months are gaps.", partial(_months, report), WHOLE, 2.8)]
+
+
+def _thinned(*columns: np.ndarray) -> list[np.ndarray]:
+    kept = np.unique(np.linspace(0, len(columns[0]) - 1, _MOST_POINTS).astype(int))
+    return [column[kept] for column in columns]
+
+
+def _percent(axes: Axes, which: str) -> None:
+    for axis in which:
+        getattr(axes, f"{axis}axis").set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
+        getattr(axes, f"{axis}axis").set_major_formatter(PercentFormatter(1))
+
+
+def _dot(axes: Axes, x: float, y: float, index: int) -> None:
+    axes.plot(x, y, "o", color=colour(index), markersize=8, markeredgecolor="white", zorder=3)
+
+
+def _roc(report: Report, sample: Sample, figure: Figure) -> None:
+    axes = figure.subplots()
+    axes.plot([0, 1], [0, 1], "--", color=GREY, linewidth=1)
+    for index, (bundle, risks) in enumerate(zip(report.bundles, sample.risks, strict=True)):
+        _, true, false = curve(sample.labels, risks)
+        x, y = _thinned(np.append(0, false / false[-1]), np.append(0, true / true[-1]))
+        axes.plot(x, y, color=colour(index), label=bundle.name)
+        _dot(axes, 1 - bundle.figures["specificity"].value, bundle.figures["sensitivity"].value, index)
+    axes.set(xlabel="False positive rate", ylabel="Sensitivity", xlim=(0, 1), ylim=(0, 1.01))
+    _percent(axes, "xy")
+    axes.legend(loc="lower right")
+
+
+def _precision(report: Report, sample: Sample, figure: Figure) -> None:
+    axes = figure.subplots()
+    axes.axhline(float(sample.labels.mean()), linestyle="--", color=GREY, linewidth=1)
+    for index, (bundle, risks) in enumerate(zip(report.bundles, sample.risks, strict=True)):
+        _, true, false = curve(sample.labels, risks)
+        rises = np.diff(true, prepend=0) > 0
+        x, y = _thinned(true[rises] / true[-1], (true / (true + false))[rises])
+        axes.step(np.append(0, x), np.append(y[0], y), color=colour(index), label=bundle.name)
+        _dot(axes, bundle.figures["sensitivity"].value, bundle.figures["ppv"].value, index)
+    axes.set(xlabel="Recall (sensitivity)", ylabel="Precision (PPV)", xlim=(0, 1), ylim=(0, 1.01))
+    _percent(axes, "xy")
+    axes.legend(loc="upper right")
+
+
+def _bars(axes: Axes, x: Sequence[float], found: Sequence[Estimate], index: int, name: str) -> None:
+    axes.vlines(x, [e.low for e in found], [e.high for e in found], colour(index), linewidth=1, alpha=0.55)
+    axes.plot(x, [e.value for e in found], "o-", color=colour(index), markersize=4, label=name)
+
+
+def _calibration(report: Report, figure: Figure) -> None:
+    axes = figure.subplots()
+    top = 1.05 * max(max(g.predicted, g.observed.high) for b in report.bundles for g in b.calibration)
+    axes.plot([0, top], [0, top], "--", color=GREY, linewidth=1)
+    for index, bundle in enumerate(report.bundles):
+        groups = bundle.calibration
+        _bars(axes, [g.predicted for g in groups], [g.observed for g in groups], index, bundle.name)
+    axes.set(xlabel="Predicted risk", ylabel="Observed", xlim=(0, min(top, 1)), ylim=(0, min(top, 1)))
+    _percent(axes, "xy")
+    axes.legend(loc="upper left")
+
+
+def _net_benefit(sample: Sample, figure: Figure) -> None:
+    axes, labels, rate = figure.subplots(), sample.labels, sample.labels.mean()
+    top = min(max(np.quantile(sample.risks, 0.99), 2 * rate, *sample.thresholds), 0.9)
+    levels = np.linspace(0, top, 60).tolist()
+    everyone = [net_benefit(labels, np.ones(len(labels)), level) for level in levels]
+    axes.plot(levels, 100 * np.array(everyone), "--", color=GREY, linewidth=1, label="act on everyone")
+    axes.axhline(0, linestyle=":", color=GREY, label="act on no one")
+    for index, (name, risks) in enumerate(zip(sample.names, sample.risks, strict=True)):
+        gains = [100 * net_benefit(labels, risks, level) for level in levels]
+        axes.plot(levels, gains, color=colour(index), label=name)
+    axes.set(xlabel="Threshold", ylabel="Net true positives per 100 operations")
+    axes.set(xlim=(0, top), ylim=(-12 * rate, 105 * rate))
+    _percent(axes, "x")
+    axes.legend(loc="upper right")
+
+
+def _over_time(report: Report, name: str, figure: Figure) -> None:
+    axes = figure.subplots()
+    unit, scale = ("Hours", 60) if report.bundles[0].over_time[-1].minutes > 180 else ("Minutes", 1)
+    for index, bundle in enumerate(report.bundles):
+        x, found = [s.minutes / scale for s in bundle.over_time], [s.figures[name] for s in bundle.over_time]
+        low, high = [e.low for e in found], [e.high for e in found]
+        axes.fill_between(x, low, high, color=colour(index), alpha=0.13, linewidth=0)
+        axes.plot(x, [e.value for e in found], "o-", color=colour(index), markersize=3, label=bundle.name)
+    if name == "observed_to_expected":
+        axes.axhline(1, linestyle="--", color=GREY, linewidth=1)
+    if name in ("sensitivity", "specificity"):
+        _percent(axes, "y")
+    if name == "auroc":
+        axes.legend(loc="lower right")
+    axes.set(xlabel=f"{unit} from the start")
+
+
+def _trade(report: Report, figure: Figure) -> None:
+    axes = figure.subplots()
+    for index, bundle in enumerate(report.bundles):
+        if alerts := bundle.alerts:
+            loads = sorted([alerts.as_set, *alerts.sweep], key=lambda load: load.threshold)
+            x, y = [load.per_operation for load in loads], [load.caught for load in loads]
+            axes.plot(x, y, ".-", color=colour(index), markersize=4, label=bundle.name)
+            _dot(axes, alerts.as_set.per_operation, alerts.as_set.caught, index)
+    axes.set(xlabel="Alerts per operation", ylabel="Outcomes caught", xlim=(0, None), ylim=(0, 1.02))
+    _percent(axes, "y")
+    axes.legend(loc="lower right")
+
+
+def _by_threshold(report: Report, figure: Figure) -> None:
+    axes, budget = figure.subplots(), report.options.budget
+    per = budget.per if budget else "operation"
+    field = "per_" + per.replace("-", "_")
+    for index, bundle in enumerate(report.bundles):
+        if alerts := bundle.alerts:
+            loads = sorted([alerts.as_set, *alerts.sweep], key=lambda load: load.threshold)
+            x, y = [load.threshold for load in loads], [getattr(load, field) for load in loads]
+            axes.plot(x, y, color=colour(index), label=bundle.name)
+            _dot(axes, alerts.as_set.threshold, getattr(alerts.as_set, field), index)
+    if budget:
+        axes.axhline(budget.alerts, linestyle="--", color=GREY, linewidth=1, label="budget")
+    axes.set(xlabel="Threshold", ylabel=f"Alerts per {per}", xscale="log", ylim=(0, None))
+    axes.xaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
+    axes.xaxis.set_minor_formatter(NullFormatter())
+    axes.legend(loc="lower left")
+
+
+def _months(report: Report, figure: Figure) -> None:
+    cells, gap = [month.cell for month in report.months], Estimate(nan, nan, nan)
+    labels = {"auroc": "AUROC", "observed_to_expected": "Observed over expected"}
+    for axes, (name, label) in zip(figure.subplots(1, 2), labels.items(), strict=True):
+        for index, bundle in enumerate(report.bundles):
+            found = [cell.figures[index][name] if cell.figures else gap for cell in cells]
+            _bars(axes, [place + 0.08 * index for place in range(len(cells))], found, index, bundle.name)
+        ticks = range(0, len(cells), -(-len(cells) // 6))
+        axes.set_xticks(ticks, [cells[tick].name for tick in ticks])
+        axes.set(ylabel=label)
+    figure.axes[1].axhline(1, linestyle="--", color=GREY, linewidth=1)
+    figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside upper right", ncols=6)

@@ -1,0 +1,118 @@
+"""Performance by kind of patient and by month, without cells so small that they point to someone."""
+
+from bisect import bisect_right
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+
+import msgspec
+import numpy as np
+
+from ...models import metrics
+from ...models.inputs import Facts
+from ...schemas.his import Urgency
+from ...schemas.record import as_datetime
+from .accuracy import Estimate, estimates
+from .sample import Sample
+
+MOST_PROCEDURES = 12
+UNKNOWN, OTHER = "not recorded", "all others"
+_AGES = (18, 45, 65, 80)
+_AGE_BANDS = ("under 18", "18 to 44", "45 to 64", "65 to 79", "80 and over")
+_ORDER = (*_AGE_BANDS, *(urgency.lower() for urgency in Urgency))
+
+
+class Cell(msgspec.Struct):
+    """A suppressed cell has no events or figures, and no size either if that is what is small."""
+
+    name: str
+    operations: int | None
+    events: int | None = None
+    figures: list[dict[str, Estimate]] = []
+    """For each contender: `auroc`, `observed_to_expected`, `sensitivity` and `specificity`."""
+
+
+class Month(msgspec.Struct):
+    cell: Cell
+    label_coverage: float | None
+    """The share of scored operations whose outcome is known."""
+
+
+def subgroups(sample: Sample, min_cell: int, draws: int) -> dict[str, list[Cell]]:
+    """A way of grouping is left out if it puts everyone in one group."""
+    facts = [sample.traces[0][subject.operation_id].facts for subject in sample.judged]
+    procedures = _texts(facts, "procedure")
+    counts = Counter(procedures).most_common(MOST_PROCEDURES)
+    common = {UNKNOWN, *(name for name, count in counts if count >= min_cell)}
+    ages = (known.get("age_years") for known in facts)
+    ways = {
+        "Age": [_AGE_BANDS[bisect_right(_AGES, age)] if isinstance(age, float) else UNKNOWN for age in ages],
+        "Sex": _texts(facts, "sex"),
+        "ASA": _texts(facts, "asa"),
+        "Urgency": _texts(facts, "urgency"),
+        "Procedure": [name if name in common else OTHER for name in procedures],
+    }
+    return {way: _cells(sample, names, min_cell, draws) for way, names in ways.items() if len(set(names)) > 1}
+
+
+def months(sample: Sample, min_cell: int, draws: int) -> list[Month]:
+    """In UTC. Empty if the operations have no dates."""
+    scored = Counter(_month(subject.date) for subject in sample.scored)
+    if set(scored) == {UNKNOWN}:
+        return []
+    names = [_month(subject.date) for subject in sample.judged]
+    cells, known = {cell.name: cell for cell in _cells(sample, names, min_cell, draws)}, Counter(names)
+    return [
+        Month(cells.get(name, Cell(name, 0, 0)), known[name] / count if count >= min_cell else None)
+        for name, count in sorted(scored.items())
+    ]
+
+
+def _month(date: int | None) -> str:
+    return UNKNOWN if date is None else f"{as_datetime(date):%Y-%m}"
+
+
+def _texts(facts: Sequence[Facts], name: str) -> list[str]:
+    values = (known.get(name, UNKNOWN) for known in facts)
+    return [f"{value:g}" if isinstance(value, float) else str(value).replace("_", " ") for value in values]
+
+
+def _cells(sample: Sample, names: Sequence[str], min_cell: int, draws: int) -> list[Cell]:
+    members = defaultdict(list)
+    for row, name in enumerate(names):
+        members[name].append(row)
+    events = {name: int(sample.labels[rows].sum()) for name, rows in members.items()}
+    sizes = {name: len(rows) for name, rows in members.items()}
+    hidden = {n for n in members if any(0 < part < min_cell for part in (events[n], sizes[n] - events[n]))}
+    sizeless = {name for name in members if sizes[name] < min_cell}
+    # One hidden number could be worked out from the total, so the smallest of the others goes with it.
+    if len(sizeless) == 1 and len(members) > 1:
+        sizeless.add(min(members.keys() - sizeless, key=lambda name: (sizes[name], name)))
+    hidden |= sizeless
+    if len(hidden) == 1 and len(members) > 1:
+        hidden.add(min(members.keys() - hidden, key=lambda name: (not events[name], sizes[name], name)))
+    return [
+        Cell(name, None if name in sizeless else sizes[name])
+        if name in hidden
+        else Cell(name, sizes[name], events[name], _figures(sample, members[name], draws))
+        for name in sorted(members, key=_place)
+    ]
+
+
+def _place(name: str) -> tuple[bool, bool, int, str]:
+    return name == UNKNOWN, name == OTHER, _ORDER.index(name) if name in _ORDER else len(_ORDER), name
+
+
+def _figures(sample: Sample, rows: list[int], draws: int) -> list[dict[str, Estimate]]:
+    labels, patients = sample.labels[rows], [sample.patients[row] for row in rows]
+
+    def of(risks: np.ndarray, threshold: float) -> dict[str, Estimate]:
+        def statistic(drawn: np.ndarray) -> list[float]:
+            had, scores = labels[drawn], risks[drawn]
+            called = metrics.at_threshold(had, scores, threshold)
+            ranked, ratio = metrics.auroc(had, scores), metrics.observed_to_expected(had, scores)
+            return [ranked, ratio, called.sensitivity, called.specificity]
+
+        names = ("auroc", "observed_to_expected", "sensitivity", "specificity")
+        return estimates(names, statistic, patients, draws)
+
+    return [of(*own) for own in zip(sample.risks[:, rows], sample.thresholds, strict=True)]

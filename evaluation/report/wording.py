@@ -1,0 +1,145 @@
+"""A report's numbers in words."""
+
+from collections.abc import Iterator
+from math import isnan
+
+from ...models.roster import Roster
+from ...schemas.outputs import Provenance
+from ...schemas.record import as_datetime
+from ..drift import SCORE
+from .accuracy import Estimate
+from .findings import HEADLINE, Judged, Report
+from .sample import Sample
+
+ABSENT = "\N{EN DASH}"
+LARGE_DRIFT = 0.25
+FEW_EVENTS = 100
+LOW_COVERAGE = 0.9
+
+
+def number(value: float | None, form: str = ".3f") -> str:
+    return ABSENT if value is None or isnan(value) else format(value, form).replace("-", "\N{MINUS SIGN}")
+
+
+def span(estimate: Estimate, form: str = ".3f") -> str:
+    return "" if isnan(estimate.low) else f"{number(estimate.low, form)} to {number(estimate.high, form)}"
+
+
+def stated(estimate: Estimate, form: str = ".3f") -> str:
+    bounds = span(estimate, form)
+    return number(estimate.value, form) + (f" ({bounds})" if bounds else "")
+
+
+def duration(minutes: float) -> str:
+    if isnan(minutes):
+        return ABSENT
+    return f"{minutes:.0f} min" if minutes < 120 else f"{minutes / 60:.1f} h"
+
+
+def p_value(p: float) -> str:
+    return "p < 0.001" if p < 0.001 else f"p = {number(p)}"
+
+
+def day(at: int) -> str:
+    return f"{as_datetime(at):%Y-%m-%d}"
+
+
+def outcome(report: Report) -> str:
+    rule = report.label
+    return {
+        "pain": f"Pain of {rule.pain_score:g} or more within {rule.pain_within_min} minutes of waking",
+        "death-30d": "Death within 30 days",
+        "in-hospital-death": "Death in hospital",
+        "icu-stay": "Intensive care"
+        + (f" for over {rule.icu_over_hours:g} hours" if rule.icu_over_hours else ""),
+    }[report.outcome]
+
+
+def summary(report: Report, sample: Sample) -> Iterator[str]:
+    """For a terminal."""
+    coverage = report.coverage
+    yield (
+        f"{outcome(report)}: {coverage.events:,} in {coverage.evaluated:,} operations. Left out: "
+        f"{coverage.trained_on:,} of training patients, {coverage.unscored:,} without a score, "
+        f"{coverage.unlabelled:,} without a known outcome."
+    )
+    for bundle in report.bundles:
+        auroc, auprc, brier = (stated(bundle.figures[name]) for name in HEADLINE)
+        yield f"{bundle.name}: AUROC {auroc}, AUPRC {auprc}, Brier {brier}"
+    yield from conclusions(report)
+    yield from cautions(report, sample)
+
+
+def conclusions(report: Report) -> Iterator[str]:
+    """What a reader in a hurry should take away."""
+    for difference in report.differences:
+        gap, pair = difference.figures["auroc"], (difference.first, difference.second)
+        if gap.excludes_zero:
+            worse, better = pair if gap.value > 0 else pair[::-1]
+            gain = gap if gap.value > 0 else Estimate(-gap.value, -gap.high, -gap.low)
+            yield f"{better} ranks patients better than {worse}: its AUROC is higher by {stated(gain)}."
+        elif not isnan(gap.value):
+            yield (
+                f"These data do not show that {pair[1]} ranks patients better or worse than {pair[0]}: "
+                f"AUROC differs by {stated(gap, '+.3f')}."
+            )
+    for bundle in report.bundles:
+        yield " ".join([_calibration(bundle), *_alerts(bundle)])
+    if budget := report.options.budget:
+        limit = f"{budget.alerts:g} alerts per {budget.per}"
+        for bundle in report.bundles:
+            if load := bundle.alerts and bundle.alerts.within_budget:
+                caught = f"and would have caught {number(load.caught, '.0%')} of outcomes"
+                yield f"At a threshold of {load.threshold:g}, {bundle.name} keeps within {limit} {caught}."
+            else:
+                yield f"No threshold tried keeps {bundle.name} within {limit}."
+
+
+def _calibration(bundle: Judged) -> str:
+    ratio = bundle.figures["observed_to_expected"]
+    verdict = "too low" if ratio.low > 1 else "too high" if ratio.high < 1 else "in line with what happened"
+    return f"On average, {bundle.name}'s risks are {verdict} (observed over expected {ratio.value:.2f})."
+
+
+def _alerts(bundle: Judged) -> Iterator[str]:
+    if bundle.alerts:
+        load = bundle.alerts.as_set
+        alerted = f"It would have alerted in {number(load.operations_alerted, '.0%')} of operations"
+        if load.caught > 0:
+            yield (
+                f"{alerted} and caught {load.caught:.0%} of outcomes, "
+                f"at {load.alerts_per_true_case:.1f} alerts for each one caught."
+            )
+        else:
+            yield f"{alerted} and caught no outcome."
+
+
+def cautions(report: Report, sample: Sample) -> Iterator[str]:
+    """Reasons to trust the figures less."""
+    coverage = report.coverage
+    if report.simulated:
+        yield "These operations are simulated. The figures say nothing about real patients."
+    if coverage.events < FEW_EVENTS:
+        yield (
+            f"Only {coverage.events} operations had the outcome. With fewer than about {FEW_EVENTS}, "
+            "read the intervals and not the values."
+        )
+    if coverage.evaluated < LOW_COVERAGE * (coverage.evaluated + coverage.unlabelled):
+        yield (
+            f"{coverage.unlabelled:,} scored operations have no known outcome. "
+            "If they differ from the rest, the figures are biased."
+        )
+    if coverage.unscored > (1 - LOW_COVERAGE) * (coverage.selected - coverage.trained_on):
+        yield f"{coverage.unscored:,} operations had too little data for a score, and are left out."
+    for judged, (name, bundle) in zip(report.bundles, sample.contenders, strict=True):
+        if judged.provenance is Provenance.SIMULATED and not report.simulated:
+            yield f"{name} was trained on simulated data."
+        if not Roster.of(bundle.files).digests:
+            yield f"{name} keeps no record of its training patients, so none could be left out."
+        if moved := [row.name for row in judged.drift if row.psi >= LARGE_DRIFT]:
+            inputs = len(moved) - (SCORE in moved)
+            what = [
+                *(["the scores"] if SCORE in moved else []),
+                *([f"{inputs} of the inputs"] if inputs else []),
+            ]
+            yield f"For {name}, {' and '.join(what)} lie far from the training cohort: see Drift."
