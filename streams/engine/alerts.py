@@ -10,16 +10,18 @@ from ...schemas.outputs import (
     AlertCause,
     AlertEvent,
     AlertState,
+    NoScore,
     Provenance,
     RiskEvent,
     Trigger,
     event_id,
 )
 from ...schemas.phases import MONITORED, Phase
-from ...schemas.record import SECOND
+from ...schemas.record import MINUTE, SECOND
 from .policy import Levels
 
 _ENDINGS = {Phase.CLOSED: AlertCause.OPERATION_CLOSED, Phase.CANCELLED: AlertCause.OPERATION_CANCELLED}
+_TOO_LITTLE = (NoScore.TOO_FEW_FACTS, NoScore.TOO_FEW_VITALS)
 
 
 class Moment(NamedTuple):
@@ -41,7 +43,26 @@ class Alert(Struct, array_like=True):
     high_scores: int = 0
     """In a row, at or above the next level up."""
     low_scores: int = 0
-    cleared_at: int | None = None
+    fell_at: int | None = None
+    """When it last cleared because the risk fell. No other end starts a quiet period."""
+    counted_minute: int | None = None
+    bundle: str | None = None
+    provenance: Provenance = Provenance.UNKNOWN
+
+    def count(self, score: RiskEvent, high: bool, low: bool) -> None:
+        """A run is one bundle's scores of different minutes: a burst of charting must not make one."""
+        if score.bundle != self.bundle:
+            self.high_scores = self.low_scores = 0
+        minute = score.event_time // MINUTE
+        another = minute != self.counted_minute
+        self.high_scores = max(self.high_scores + another, 1) if high else 0
+        self.low_scores = max(self.low_scores + another, 1) if low else 0
+        self.counted_minute, self.bundle, self.provenance = minute, score.bundle, score.provenance
+
+    def quiet(self, at: int, levels: Levels) -> bool:
+        # Measured both ways, because event time can step back. If a mistyped time far ahead cleared the
+        # alert, waiting for that time to come would silence it for the rest of the operation.
+        return self.fell_at is not None and abs(at - self.fell_at) < levels.quiet_s * SECOND
 
 
 class AlertBook(Struct, array_like=True):
@@ -50,31 +71,29 @@ class AlertBook(Struct, array_like=True):
     def on_score(self, now: Moment, score: RiskEvent, levels: Levels) -> Iterator[AlertEvent]:
         alert = self.alerts.setdefault(score.outcome, Alert())
         risk = score.probability
-        if risk is None or now.phase not in levels.phases or now.phase in _ENDINGS:
-            # No data never reads as low risk: a raised alert stays raised, unless its grounds were withdrawn.
-            alert.high_scores = alert.low_scores = 0
-            if risk is None and alert.alert_id and score.trigger is Trigger.CORRECTION and not score.stale:
-                yield from self._withdrawn(now, score)
-            return
+        applies = now.phase in levels.phases
         next_level = levels.escalate_at if alert.alert_id else levels.threshold
-        alert.high_scores = alert.high_scores + 1 if risk >= next_level else 0
-        alert.low_scores = alert.low_scores + 1 if risk < levels.clear_below else 0
+        if risk is None or not applies:
+            alert.count(score, high=False, low=False)
+        else:
+            alert.count(score, high=risk >= next_level, low=risk < levels.clear_below)
         persists = alert.high_scores >= levels.persistence
+        # No data never reads as low risk, so a score with no probability ends an alert only when the data
+        # that raised it has been taken back.
+        groundless = score.reason in _TOO_LITTLE if risk is None else risk < levels.threshold
+
+        def move(state: AlertState, cause: AlertCause, level: float | None = None) -> AlertEvent:
+            return self._move(now, score.outcome, state, cause, score, level)
+
         if alert.alert_id is None:
-            quiet = alert.cleared_at is not None and now.at < alert.cleared_at + levels.quiet_s * SECOND
-            if persists and not quiet:
-                yield self._move(
-                    now, score.outcome, AlertState.RAISED, AlertCause.RISK_HIGH, score, next_level
-                )
-        elif score.trigger is Trigger.CORRECTION and risk < levels.threshold:
-            yield from self._withdrawn(now, score)
+            if persists and not alert.quiet(now.at, levels):
+                yield move(AlertState.RAISED, AlertCause.RISK_HIGH, next_level)
+        elif applies and groundless and score.trigger is Trigger.CORRECTION:
+            yield move(AlertState.CLEARED, AlertCause.CORRECTED)
         elif alert.low_scores >= levels.persistence:
-            cause, level = AlertCause.RISK_FELL, levels.clear_below
-            yield self._move(now, score.outcome, AlertState.CLEARED, cause, score, level)
+            yield move(AlertState.CLEARED, AlertCause.RISK_FELL, levels.clear_below)
         elif persists and not alert.escalated:
-            yield self._move(
-                now, score.outcome, AlertState.ESCALATED, AlertCause.RISK_HIGH, score, next_level
-            )
+            yield move(AlertState.ESCALATED, AlertCause.RISK_HIGH, next_level)
 
     def on_change(self, now: Moment, rules: Mapping[str, Levels]) -> Iterator[AlertEvent]:
         """The phase, the monitor's silence or the set of bundles has changed."""
@@ -86,10 +105,6 @@ class AlertBook(Struct, array_like=True):
             self.alerts.setdefault(MONITOR, Alert())
             yield self._move(now, MONITOR, AlertState.RAISED, AlertCause.MONITOR_SILENT)
 
-    def _withdrawn(self, now: Moment, score: RiskEvent) -> Iterator[AlertEvent]:
-        if now.phase not in _ENDINGS:
-            yield self._move(now, score.outcome, AlertState.CLEARED, AlertCause.CORRECTED, score)
-
     def _move(
         self,
         now: Moment,
@@ -99,12 +114,12 @@ class AlertBook(Struct, array_like=True):
         score: RiskEvent | None = None,
         level: float | None = None,
     ) -> AlertEvent:
-        alert_id = self.alerts[subject].alert_id or event_id("alert", now.operation_id, subject, now.sequence)
-        self.alerts[subject] = (
-            Alert(cleared_at=now.at)
-            if state is AlertState.CLEARED
-            else Alert(alert_id, escalated=state is AlertState.ESCALATED)
-        )
+        alert = self.alerts[subject]
+        alert_id = alert.alert_id or event_id("alert", now.operation_id, subject, now.sequence)
+        alert.alert_id = None if state is AlertState.CLEARED else alert_id
+        alert.escalated = state is AlertState.ESCALATED
+        alert.fell_at = now.at if cause is AlertCause.RISK_FELL else None
+        alert.high_scores = alert.low_scores = 0
         return AlertEvent(
             event_id(alert_id, state, now.sequence),
             alert_id,
@@ -120,8 +135,8 @@ class AlertBook(Struct, array_like=True):
             risk_event_id=score.event_id if score else None,
             probability=score.probability if score else None,
             threshold=level,
-            bundle=score.bundle if score else None,
-            provenance=score.provenance if score else Provenance.UNKNOWN,
+            bundle=alert.bundle,
+            provenance=alert.provenance,
         )
 
 

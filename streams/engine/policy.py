@@ -6,11 +6,15 @@ from msgspec import Meta, Struct
 
 from ...schemas.outputs import Outcome
 from ...schemas.phases import Phase
+from ...schemas.record import InvalidInput
 
 Probability = Annotated[float, Meta(gt=0, le=1)]
 
-_PAIN_PHASES = (Phase.INCISION, Phase.CLOSURE, Phase.AWAKE)
-_SURGICAL_PHASES = (Phase.BOOKED, Phase.IN_ROOM, *_PAIN_PHASES, Phase.RECOVERY)
+ESCALATE_ODDS = 4
+CLEAR_ODDS = 2 / 3
+"""Default levels scale the threshold's odds, so that they suit a threshold of 3% as well as one of 60%."""
+
+_OPEN_PHASES = (Phase.BOOKED, Phase.IN_ROOM, Phase.INCISION, Phase.CLOSURE, Phase.AWAKE, Phase.RECOVERY)
 
 
 class AlertRule(Struct, frozen=True, forbid_unknown_fields=True):
@@ -20,8 +24,14 @@ class AlertRule(Struct, frozen=True, forbid_unknown_fields=True):
     escalate_at: Probability | None = None
     clear_below: Probability | None = None
     persistence: Annotated[int, Meta(ge=1)] | None = None
-    quiet_s: Annotated[int, Meta(ge=0)] = 900
-    phases: tuple[Phase, ...] | None = None
+    quiet_s: Annotated[int, Meta(ge=0)] | None = None
+    phases: tuple[str, ...] | None = None
+    """Their names, in either case."""
+
+    def __post_init__(self) -> None:
+        for name in self.phases or ():
+            if name.upper() not in _OPEN_PHASES:
+                raise ValueError(f"{name!r} is not one of the phases {', '.join(_OPEN_PHASES).lower()}")
 
 
 class Levels(Struct, frozen=True):
@@ -41,21 +51,26 @@ class AlertPolicy(Struct, frozen=True, forbid_unknown_fields=True):
     def levels(self, outcome: Outcome, bundle_threshold: float) -> Levels:
         rule = self.outcomes.get(outcome, AlertRule())
         threshold = rule.threshold or bundle_threshold
+        # Surgical risk may be scored only when a fact changes. A score that was held back, for persistence or
+        # for quiet, might have no successor for days.
+        persistence, quiet_s, phases = (
+            (2, 900, (Phase.INCISION, Phase.CLOSURE, Phase.AWAKE))
+            if outcome == "pain"
+            else (1, 0, _OPEN_PHASES)
+        )
         levels = Levels(
             threshold,
-            escalate_at=rule.escalate_at or _times_odds(threshold, 4),
-            clear_below=rule.clear_below or _times_odds(threshold, 2 / 3),
-            # Surgical risk may be scored only once before the operation, so it cannot wait for another.
-            persistence=rule.persistence or (2 if outcome == "pain" else 1),
-            quiet_s=rule.quiet_s,
-            phases=(_PAIN_PHASES if outcome == "pain" else _SURGICAL_PHASES)
-            if rule.phases is None
-            else rule.phases,
+            escalate_at=rule.escalate_at or max(_times_odds(threshold, ESCALATE_ODDS), threshold),
+            clear_below=rule.clear_below or min(_times_odds(threshold, CLEAR_ODDS), threshold),
+            persistence=rule.persistence or persistence,
+            quiet_s=quiet_s if rule.quiet_s is None else rule.quiet_s,
+            phases=phases if rule.phases is None else tuple(Phase(name.upper()) for name in rule.phases),
         )
         if not levels.clear_below <= threshold <= levels.escalate_at:
-            raise ValueError(
+            raise InvalidInput(
+                "bad-setting",
                 f"the alert rule for {outcome} needs clear_below <= threshold <= escalate_at, "
-                f"but has {levels.clear_below:g}, {threshold:g} and {levels.escalate_at:g}"
+                f"but has {levels.clear_below:g}, {threshold:g} and {levels.escalate_at:g}",
             )
         return levels
 
