@@ -113,7 +113,14 @@ class Engine:
         now, identity = due.now, due.model.identity
         shadow = identity.digest in self._shadows
         event = RiskEvent(
-            event_id("shadow" if shadow else "risk", now.operation_id, identity.digest, now.sequence),
+            event_id(
+                "shadow" if shadow else "risk",
+                now.operation_id,
+                identity.digest,
+                now.sequence,
+                due.trigger,
+                now.at,
+            ),
             now.operation_id,
             now.sequence,
             now.at,
