@@ -1,0 +1,159 @@
+"""periop hl7"""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Exit, FileBinaryRead, Option, Typer
+
+from ..options import Broker, Json, SettingsFile
+
+if TYPE_CHECKING:
+    from contextlib import AbstractAsyncContextManager
+
+    from ...feeds.hl7.sender import Sender
+    from ...feeds.hl7.site import Site
+
+app = Typer(name="hl7", help="Take HL7 v2 feeds in.", no_args_is_help=True)
+
+Files = Annotated[
+    list[FileBinaryRead], Argument(help="Each holds one or more messages. - is standard input.")
+]
+SiteFile = Annotated[
+    Path | None, Option("--site", envvar="PERIOP_SITE", exists=True, dir_okay=False, help="The site file.")
+]
+Timezone = Annotated[
+    str | None, Option(help="An IANA zone, for times with no offset in feeds that name none.")
+]
+Host = Annotated[str, Option(help="The listener's address.")]
+Port = Annotated[int, Option(min=0, max=65_535, help="The listener's port.")]
+TlsCa = Annotated[Path | None, Option(exists=True, help="Use TLS, and trust this authority (PEM).")]
+
+
+@app.command()
+def parse(files: Files, timezone: Timezone = None, site_file: SiteFile = None) -> None:
+    """Print the events that messages give, as JSON lines, and say what was skipped. Nothing is sent."""
+    import sys
+    from time import time_ns
+
+    from ...feeds.hl7.dry_run import dry_run
+
+    texts = ((file.name, file.read()) for file in files)
+    if dry_run(texts, _site(site_file, timezone), time_ns() // 1_000_000, sys.stdout, sys.stderr):
+        raise Exit(1)
+
+
+@app.command()
+def listen(
+    site_file: SiteFile = None,
+    timezone: Timezone = None,
+    host: Annotated[str, Option(help="Beyond loopback, it needs --allow or --tls-client-ca.")] = "127.0.0.1",
+    port: Port = 2575,
+    allow: Annotated[list[str] | None, Option(help="A sender's address or network. May repeat.")] = None,
+    tls_cert: Annotated[Path | None, Option(exists=True, help="Serve TLS with this chain (PEM).")] = None,
+    tls_key: Annotated[Path | None, Option(exists=True, help="Its key, if in a file of its own.")] = None,
+    tls_client_ca: Annotated[Path | None, Option(exists=True, help="Demand certificates from it.")] = None,
+    max_connections: Annotated[int, Option(min=1)] = 512,
+    max_frame_bytes: Annotated[int, Option(min=1_024, max=8 * 2**20)] = 2**20,
+    kafka_timeout: Annotated[float, Option(min=0.1, help="Seconds before a sender is told to retry.")] = 5,
+    accept_test_data: Annotated[
+        bool, Option("--accept-test-data", help="Take messages whose MSH-11 is T or D. Not for production.")
+    ] = False,
+    metrics_port: Annotated[int | None, Option(help="Serve Prometheus metrics on this port.")] = None,
+    broker: Broker = None,
+    settings_file: SettingsFile = None,
+) -> None:
+    """Serve MLLP, and acknowledge each message once Kafka has its events."""
+    import asyncio
+    import logging
+
+    from ...feeds.hl7 import listener
+    from ..settings import Settings
+
+    logging.basicConfig(format="%(asctime)s %(message)s", level=logging.INFO)
+    logging.getLogger("aiokafka").setLevel(logging.CRITICAL)  # an outage is logged once, not on every try
+    door = listener.Door(
+        host,
+        port,
+        listener.networks(allow or []),
+        listener.server_tls(tls_cert, tls_key, tls_client_ca),
+        max_connections,
+        max_frame_bytes,
+        kafka_timeout_s=kafka_timeout,
+        accept_test_data=accept_test_data,
+    )
+    cluster = Settings.load(settings_file, broker=broker).cluster()
+    asyncio.run(listener.listen(cluster, _site(site_file, timezone), door, metrics_port))
+
+
+@app.command()
+def send(files: Files, host: Host = "127.0.0.1", port: Port = 2575, tls_ca: TlsCa = None) -> None:
+    """Send messages to a listener, and print its answers."""
+    import asyncio
+
+    from ...feeds.hl7.message import split_messages
+    from ...feeds.hl7.mllp import Verdict
+
+    async def send_all() -> bool:
+        accepted = True
+        async with _sender(host, port, tls_ca) as sender:
+            for file in files:
+                for n, (verdict, text) in enumerate(await sender.send([*split_messages(file.read())]), 1):
+                    print(
+                        f"{file.name}, message {n}: {verdict.name.lower().replace('_', ' ')} {text}".strip()
+                    )
+                    accepted &= verdict is Verdict.ACCEPTED
+        return accepted
+
+    if not asyncio.run(send_all()):
+        raise Exit(1)
+
+
+@app.command()
+def simulate(
+    operations: Annotated[int, Option(help="How many in all.")] = 20,
+    seed: int = 1,
+    theatres: int = 8,
+    speed: Annotated[str, Option(help="Times real time, or max.")] = "1",
+    sample_period: Annotated[float, Option(help="Seconds between monitor messages, 1 to 60.")] = 10,
+    host: Host = "127.0.0.1",
+    port: Port = 2575,
+    tls_ca: TlsCa = None,
+    as_json: Json = False,
+) -> None:
+    """Simulate a theatre suite, and send it to a listener as test messages."""
+    import asyncio
+    import json
+    from math import inf
+
+    from ...feeds.hl7.speaker import hospital_stream
+    from ...feeds.simulator import Suite
+    from ...feeds.stream import parse_speed, wall_clock
+
+    suite, pace = Suite(operations, seed, theatres, sample_period_s=sample_period), parse_speed(speed)
+    if pace < inf or suite.ends_at() > wall_clock():
+        suite = suite.timed_for(pace, wall_clock())
+
+    async def speak() -> int:
+        async with _sender(host, port, tls_ca) as sender:
+            return await sender.speak(hospital_stream(suite, wall_clock()), pace, suite.start)
+
+    sent = asyncio.run(speak())
+    summary = f"sent {sent:,} messages of {operations:,} simulated operations"
+    print(json.dumps({"operations": operations, "messages": sent}) if as_json else summary)
+
+
+def _site(file: Path | None, timezone: str | None) -> "Site":
+    from typing import Any
+
+    from ...feeds.hl7.site import Site
+    from ..settings import read_toml
+
+    return Site(read_toml(file, dict[str, Any]) if file else None, timezone)
+
+
+def _sender(host: str, port: int, tls_ca: Path | None) -> "AbstractAsyncContextManager[Sender]":
+    import ssl
+
+    from ...feeds.hl7.sender import Sender
+
+    return Sender.open(host, port, ssl.create_default_context(cafile=tls_ca) if tls_ca else None)

@@ -1,0 +1,102 @@
+"""ADT: who the patient is, and merges, discharges and deaths."""
+
+from datetime import date
+
+from ...schemas import his
+from ...schemas.record import InvalidInput, as_datetime
+from .conversion import Conversion
+from .message import ABSENT, Segment
+from .observations import read_rows
+from .rows import Subject
+from .times import wall_clock
+
+_MERGES = frozenset({"A18", "A30", "A34", "A36", "A39", "A40", "A47"})
+_DISCHARGE, _CANCEL_DISCHARGE = "A03", "A13"
+_EXPIRED = frozenset({"20", "40", "41", "42"})  # PV1-36
+_SEXES = {
+    "F": his.Sex.FEMALE, "FEMALE": his.Sex.FEMALE, "M": his.Sex.MALE, "MALE": his.Sex.MALE,
+    "O": his.Sex.OTHER, "A": his.Sex.OTHER, "X": his.Sex.OTHER,
+}  # fmt: skip
+_NO_BIRTH_DATE = date(1901, 1, 1)
+"""Systems write a day up to this one when they do not know."""
+
+
+def read_admission(conversion: Conversion) -> None:
+    message = conversion.message
+    event = message.first("EVN")
+    trigger = message.header.text(9, 2) or event.text(1)
+    time = event.text(6) or event.text(2)
+    at = conversion.time(time, date_will_do=True) if time else conversion.send_time()
+    patients: list[list[Segment]] = []
+    for segment in message.segments:
+        if segment.name == "PID":
+            patients.append([])
+        if patients:
+            patients[-1].append(segment)
+    for segments in patients:
+        named = {segment.name: segment for segment in reversed(segments)}
+        patient, visit = named["PID"], named.get("PV1", ABSENT)
+        try:
+            subject = Subject(conversion.patient(patient), default_at=at)
+            read_demographics(conversion, patient, subject, at)
+            read_rows(conversion, [segment for segment in segments if segment.name == "OBX"], subject, visit)
+            if trigger in _MERGES:
+                _merge(conversion, named.get("MRG", ABSENT), subject.patient_id, at)
+            _end_of_stay(conversion, trigger, patient, visit, at)
+        except InvalidInput as why:
+            conversion.skip("PID", why)
+
+
+def read_demographics(conversion: Conversion, patient: Segment, subject: Subject, at: int) -> None:
+    """Sex, and age at that time. The birth date itself goes no further."""
+    age = None
+    if born := patient.text(7):
+        try:
+            age = _age(born, as_datetime(at).date())
+        except InvalidInput as why:
+            conversion.caution("PID-7", why.reason, why.message)
+    facts = his.PatientFacts(age, _SEXES.get(patient.text(8).upper(), his.Sex.UNKNOWN))
+    if facts != his.PatientFacts():
+        # With the facts that it sets in its id, a message that leaves one out cannot erase it.
+        key = "patient", facts.age_years is None, facts.sex is his.Sex.UNKNOWN
+        conversion.add(facts, key, at, subject.patient_id, subject.operation_id)
+
+
+def _age(born: str, today: date) -> float:
+    """In completed years, or for an infant in twelfths."""
+    birth = wall_clock(born)[0].date()
+    months = (today.year - birth.year) * 12 + today.month - birth.month - (today.day < birth.day)
+    if birth <= _NO_BIRTH_DATE or not -1 <= months <= 125 * 12:
+        raise InvalidInput("no-age", "the birth date is a placeholder or impossible, so there is no age")
+    return float(months // 12) if months >= 12 else round(max(months, 0) / 12, 2)
+
+
+def _merge(conversion: Conversion, merge: Segment, patient_id: str | None, at: int) -> None:
+    former = conversion.patient(merge, 1) or conversion.patient(merge, 4)
+    if former is None:
+        raise InvalidInput("bad-merge", "a merge needs the former id in MRG-1")
+    if former != patient_id:
+        conversion.add(his.PatientMerge(former), ("merge", former), at, patient_id)
+
+
+def _end_of_stay(conversion: Conversion, trigger: str, patient: Segment, visit: Segment, at: int) -> None:
+    patient_id, died = conversion.patient(patient), patient.text(29)
+    said = patient.text(30).upper()[:1]
+    dead = said == "Y" or (bool(died) and said != "N")
+    died_at = conversion.time(died, date_will_do=True) if dead and died else None
+    in_hospital = None
+    if trigger in (_DISCHARGE, _CANCEL_DISCHARGE):
+        left_at = conversion.time(visit.text(45), date_will_do=True) if visit.text(45) else at
+        key = "discharge", visit.text(19) or patient.text(18) or left_at
+        if trigger == _CANCEL_DISCHARGE:
+            conversion.add(his.Withdrawal(), key, at, patient_id, status="D")
+            if not dead:
+                conversion.add(his.Withdrawal(), ("death", True), at, patient_id, status="D")
+        else:
+            in_hospital = visit.text(36) in _EXPIRED or (dead and (died_at or left_at) <= left_at)
+            conversion.add(his.Discharge(not in_hospital), key, left_at, patient_id)
+            died_at = died_at or (left_at if in_hospital else None)
+    if died_at:
+        conversion.add(his.Death(in_hospital), ("death", bool(in_hospital)), died_at, patient_id)
+    elif dead:
+        raise InvalidInput("no-death-time", "PID-30 says that the patient died, but PID-29 does not say when")

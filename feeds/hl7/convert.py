@@ -1,0 +1,65 @@
+"""One HL7 message to events. It reads no clock and keeps no state, so a retry gives the same events."""
+
+import re
+from collections.abc import Callable
+
+from ...schemas.record import InvalidInput
+from .admissions import read_admission
+from .conversion import Conversion
+from .doses import read_doses
+from .message import Message
+from .observations import read_observations
+from .schedule import read_schedule
+from .site import Site
+
+_READERS: dict[str, Callable[[Conversion], None]] = {
+    "ORU": read_observations, "ORF": read_observations, "OUL": read_observations,
+    "ADT": read_admission, "SIU": read_schedule, "RAS": read_doses,
+}  # fmt: skip
+_NOT_USED = {
+    "ORU^R40": "an alarm, whose values are not trend samples",
+    "ORU^R41": "an alarm's status",
+    "ORU^R42": "a pump event, which does not say what dose was given",
+    "ORU^R43": "a device's status",
+    "ORU^R44": "a device's status",
+    "ORU^R45": "a device's location",
+    "ORU^W01": "a waveform",
+    "NMD": "a heartbeat",
+    **dict.fromkeys(("RDE", "RGV", "OMP", "ORM"), "an order, not a dose that was given"),
+}
+_NOT_USED_ORDERS = {
+    "69136": "it links a device to a patient and holds no vitals; samples match by bed and patient",
+    "196616": _NOT_USED["ORU^R40"],
+}
+"""By OBR-4, for messages typed as ordinary results."""
+_SWALLOWED = re.compile(r"\n[A-Z][A-Z0-9]{2}$")
+
+
+def convert(data: bytes, site: Site, received_at: int, peer: str | None = None) -> Conversion:
+    """Raises `InvalidInput` only if it is not HL7 at all. Anything else is in the result's `skipped`."""
+    message = Message(data, site.default.encoding)
+    feed = site.feed(message.header, peer)
+    if feed.encoding != site.default.encoding:
+        message = Message(data, feed.encoding)
+    conversion = Conversion(message, feed, received_at)
+    try:
+        if b"\n" in data and any(_SWALLOWED.search(text) for s in message.segments for text in s.fields[:-1]):
+            # The rows after a swallowed PID would be given to the wrong patient.
+            raise InvalidInput("mixed-endings", "some segments end in CR and others in LF alone")
+        _reader(message)(conversion)
+        if not (conversion.samples or conversion.events or conversion.skipped):
+            raise InvalidInput("not-used", "it holds nothing that a score uses")
+    except InvalidInput as why:
+        conversion.skip("the message", why)
+    return conversion
+
+
+def _reader(message: Message) -> Callable[[Conversion], None]:
+    kind, trigger = message.header.text(9).upper(), message.header.text(9, 2).upper()
+    if not kind:
+        raise InvalidInput("no-type", "MSH-9 does not give the message's type")
+    what = _NOT_USED.get(f"{kind}^{trigger}") or _NOT_USED.get(kind)
+    what = what or _NOT_USED_ORDERS.get(message.first("OBR").text(4))
+    if what or kind not in _READERS:
+        raise InvalidInput("not-used", what or f"a score uses nothing from {kind[:8]} messages")
+    return _READERS[kind]

@@ -1,0 +1,190 @@
+"""The MLLP server: who may connect, and for how long a frame may stall."""
+
+import asyncio
+import logging
+import signal
+import socket
+import ssl
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
+from ipaddress import ip_address, ip_network
+from pathlib import Path
+
+from prometheus_client import CollectorRegistry, start_http_server
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from ...schemas.record import InvalidInput
+from ...streams.cluster import Cluster
+from .intake import Intake, Outbox
+from .mllp import MAX_FRAME_BYTES, Deframer
+from .site import Network, Site
+
+log = logging.getLogger(__name__)
+
+REPORT_EVERY_S = 60
+_READ_BYTES = 65_536
+_COUNTERS = {
+    "messages": ("outcome", "Frames, by how they were answered."),
+    "events": ("type", "Records that Kafka has taken."),
+    "skipped": ("reason", "Rows and messages that gave no event."),
+    "cautions": ("reason", "Doubts about rows that were used."),
+    "bad_frames": ("reason", "Frames that could not be read. Their bytes are dead letters."),
+    "refused_connections": ("reason", "Connections that were closed unread."),
+}
+
+
+@dataclass(frozen=True)
+class Door:
+    host: str = "127.0.0.1"
+    port: int = 2575
+    allow: tuple[Network, ...] = ()
+    tls: ssl.SSLContext | None = None
+    max_connections: int = 512
+    max_frame_bytes: int = MAX_FRAME_BYTES
+    stall_s: float = 30
+    """For the rest of a frame, a TLS handshake, or the sender to read its answers."""
+    kafka_timeout_s: float = 5
+    accept_test_data: bool = False
+
+    def __post_init__(self) -> None:
+        addresses = socket.getaddrinfo(self.host or None, self.port, flags=socket.AI_PASSIVE)
+        exposed = not all(ip_address(address[4][0]).is_loopback for address in addresses)
+        if exposed and not (self.allow or (self.tls and self.tls.verify_mode is ssl.CERT_REQUIRED)):
+            raise InvalidInput(
+                "bad-setting",
+                f"MLLP has no login, so anyone who can reach {self.host} could write to a patient's score: "
+                "name the senders with --allow, or demand certificates with --tls-client-ca",
+            )
+
+
+def networks(texts: list[str]) -> tuple[Network, ...]:
+    try:
+        return tuple(ip_network(part.strip(), strict=False) for text in texts for part in text.split(","))
+    except ValueError as error:
+        raise InvalidInput("bad-setting", f"--allow: {error}") from None
+
+
+def server_tls(certificate: Path | None, key: Path | None, client_ca: Path | None) -> ssl.SSLContext | None:
+    if certificate is None:
+        if key or client_ca:
+            raise InvalidInput("bad-setting", "--tls-key and --tls-client-ca need --tls-cert")
+        return None
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    try:
+        context.load_cert_chain(certificate, key)
+        if client_ca:
+            context.load_verify_locations(client_ca)
+            context.verify_mode = ssl.CERT_REQUIRED
+    except ssl.SSLError as error:
+        raise InvalidInput("bad-setting", f"the TLS files are not PEM, or do not match: {error}") from None
+    return context
+
+
+class Listener(Collector):
+    def __init__(self, cluster: Cluster, site: Site, door: Door) -> None:
+        self.door, self.port = door, door.port
+        self._outbox = Outbox(cluster, door.kafka_timeout_s)
+        self._intake = Intake(site, self._outbox, accept_test_data=door.accept_test_data)
+        self.counts = self._intake.counts
+        self._connections: set[asyncio.Task[None]] = set()
+
+    @asynccontextmanager
+    async def serving(self) -> AsyncIterator["Listener"]:
+        server = await asyncio.start_server(self._admit, self.door.host, self.door.port, backlog=1_024)
+        self.port = server.sockets[0].getsockname()[1]
+        producer = asyncio.create_task(self._outbox.keep_open())
+        try:
+            yield self
+        finally:
+            server.close()
+            # What is cut short here was not acknowledged, so its sender still has it.
+            tasks = [producer, *self._connections]
+            for _ in range(2):  # a producer's first answer to this is to wait for Kafka
+                for task in tasks:
+                    task.cancel()
+                await asyncio.wait(tasks, timeout=self.door.kafka_timeout_s)
+
+    def collect(self) -> Iterator[Metric]:
+        counts = dict(self.counts)
+        for name, (label, description) in _COUNTERS.items():
+            family = CounterMetricFamily(f"periop_hl7_{name}", description, labels=[label])
+            for (counted, value), total in counts.items():
+                if counted == name:
+                    family.add_metric([value], total)
+            yield family
+        yield GaugeMetricFamily("periop_hl7_connections", "Senders connected now.", len(self._connections))
+
+    def _admit(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        peer, door = (writer.get_extra_info("peername") or ["::"])[0], self.door
+        if door.allow and not any(ip_address(peer) in network for network in door.allow):
+            self._turn_away(writer, peer, "not-allowed")
+        elif len(self._connections) >= door.max_connections:
+            self._turn_away(writer, peer, "too-many")
+        else:
+            task = asyncio.create_task(self._attend(reader, writer, peer))
+            self._connections.add(task)
+            task.add_done_callback(self._connections.discard)
+
+    def _turn_away(self, writer: asyncio.StreamWriter, peer: str, reason: str) -> None:
+        self.counts["refused_connections", reason] += 1
+        if self.counts["refused_connections", reason].bit_count() == 1:  # ever more rarely
+            log.warning("refused a connection from %s: %s", peer, reason)
+        writer.transport.abort()
+
+    async def _attend(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, peer: str) -> None:
+        # A monitor that loses power never closes its connection.
+        writer.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        if self.door.tls:
+            try:
+                await writer.start_tls(self.door.tls, ssl_handshake_timeout=self.door.stall_s)
+            except OSError:
+                return self._turn_away(writer, peer, "tls")
+        deframer = Deframer(self.door.max_frame_bytes)
+        try:
+            with suppress(OSError):
+                await self._converse(reader, writer, deframer, peer)
+            if unfinished := deframer.flush():
+                await self._intake.answer(unfinished, peer)
+        finally:
+            writer.close()
+
+    async def _converse(
+        self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, deframer: Deframer, peer: str
+    ) -> None:
+        while True:
+            try:
+                async with asyncio.timeout(self.door.stall_s if deframer.in_mid_frame else None):
+                    data = await reader.read(_READ_BYTES)
+                if not data:
+                    return
+                frames = deframer.feed(data)
+            except TimeoutError:
+                if reader.exception():  # the connection's own timeout, not ours
+                    raise
+                frames = deframer.flush()
+            if frames:
+                writer.write(await self._intake.answer(frames, peer))
+                if writer.transport.get_write_buffer_size():
+                    await asyncio.wait_for(writer.drain(), self.door.stall_s)
+
+
+async def listen(cluster: Cluster, site: Site, door: Door, metrics_port: int | None = None) -> None:
+    """Serve until SIGINT or SIGTERM, and log the counts every minute."""
+    stop = asyncio.Event()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    async with Listener(cluster, site, door).serving() as listener:
+        if metrics_port is not None:
+            registry = CollectorRegistry()
+            registry.register(listener)
+            start_http_server(metrics_port, door.host, registry)
+        log.info("listening for MLLP%s on %s:%d", " over TLS" if door.tls else "", door.host, listener.port)
+        reported = listener.counts.copy()
+        while not stop.is_set():
+            with suppress(TimeoutError):
+                await asyncio.wait_for(stop.wait(), REPORT_EVERY_S)
+            if news := listener.counts - reported:
+                log.info(", ".join(f"{what} {which}: {n}" for (what, which), n in sorted(news.items())))
+                reported += news

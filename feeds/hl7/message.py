@@ -1,0 +1,128 @@
+"""HL7 v2's syntax: bytes to segments, fields and components. It knows nothing of what they mean."""
+
+import re
+from collections.abc import Iterator, Mapping
+from functools import lru_cache
+
+from ...schemas.record import InvalidInput
+
+NULL = '""'
+"""HL7's way to say that a value has been deleted. It reads as empty."""
+DELIMITERS = "|^~\\&"
+
+_BOM = b"\xef\xbb\xbf"
+_PADDING = b" \t\r\n\x00\x0b\x1a\x1c"
+_MESSAGE_START = re.compile(rb"[\r\n\x0b](?:\xef\xbb\xbf)?(?=(?:MSH|[BF][HT]S)[^\w\s])")
+_BATCH_SEGMENTS = (b"FHS", b"BHS", b"BTS", b"FTS")
+_HEADER = re.compile(rb"MSH([^\w\s\x80-\xff])((?:(?!\1)[!-/:-@\[-`{-~]){2,5})\1[^\r\n]*")
+_ESCAPE = re.compile(r"\\([FSRET]|X(?:[0-9A-Fa-f]{2})+)\\")
+_ESCAPED = {ord(char): f"\\{letter}\\" for char, letter in zip(DELIMITERS, "FSRET", strict=True)} | {
+    code: f"\\X{code:02X}\\" for code in range(0x20)
+}
+_CHARSETS = {
+    "UNICODE UTF-8": "utf-8", "GB 18030-2000": "gb18030", "BIG-5": "big5", "KS X 1001": "euc-kr",
+    **{f"8859/{part}": f"iso8859-{part}" for part in (*range(1, 10), 15)},
+}  # fmt: skip
+
+
+class Segment:
+    """Fields and components count from 1, as in the standard. Whatever is not there is empty."""
+
+    __slots__ = ("_delimiters", "fields", "name")
+
+    def __init__(self, fields: list[str], delimiters: str = DELIMITERS) -> None:
+        self.name, self.fields, self._delimiters = fields[0], fields, delimiters
+
+    def raw(self, field: int) -> str:
+        """The whole field, still escaped."""
+        return self.fields[field].strip() if field < len(self.fields) else ""
+
+    def text(self, field: int, component: int = 1) -> str:
+        """Of the field's first repeat, and the component's first part."""
+        raw = self.raw(field)
+        if not raw or (component == 1 and raw.isalnum()):
+            return raw
+        components = raw.partition("~")[0].split("^")
+        return (
+            self._plain(components[component - 1].partition("&")[0]) if component <= len(components) else ""
+        )
+
+    def repeats(self, field: int, width: int) -> list[list[str]]:
+        """Each repeat as `width` components. A component's parts stay joined by `&`."""
+        rows = (repeat.split("^") + [""] * width for repeat in self.raw(field).split("~"))
+        return [[self._plain(component) for component in row[:width]] for row in rows]
+
+    def title(self, field: int) -> str:
+        """The segment as a remark names it: by the code and label in this field."""
+        return f"{self.name} {' '.join(self.raw(field)[:80].split('^')[:2])}".strip()
+
+    def _plain(self, text: str) -> str:
+        text = text.strip()
+        if "\\" in text:
+            return _ESCAPE.sub(self._unescaped, text)
+        return "" if text == NULL else text
+
+    def _unescaped(self, match: re.Match[str]) -> str:
+        code = match[1]
+        if code[0] == "X":
+            return bytes.fromhex(code[1:]).decode(errors="backslashreplace")
+        return self._delimiters["FSRET".index(code)]
+
+
+ABSENT = Segment([""])
+
+
+class Message:
+    __slots__ = ("header", "segments")
+
+    def __init__(self, data: bytes, encoding: str = "utf-8") -> None:
+        """MSH-18 overrides `encoding`. A byte that does not decode is kept as its hex code."""
+        data = _trimmed(data)
+        match = _HEADER.match(data)
+        if match is None:
+            raise InvalidInput("not-hl7", "it does not begin with an MSH segment, such as MSH|^~\\&|")
+        declared = match[0].split(match[1])[17:18]
+        encoding = _CHARSETS.get(declared[0].decode("latin-1"), encoding) if declared else encoding
+        delimiters = (match[1] + match[2][:4]).decode()
+        delimiters += DELIMITERS[len(delimiters) :]
+        text = data.decode(encoding, "backslashreplace")
+        if delimiters != DELIMITERS:
+            text = text.translate(_to_usual(delimiters))
+        # Where CR ends segments, a line feed inside one is text.
+        lines = (line.strip() for line in text.split("\r" if "\r" in text else "\n"))
+        self.segments = [Segment(line.split("|"), delimiters) for line in lines if line]
+        self.header = self.segments[0]
+        self.header.fields.insert(1, "|")
+
+    def first(self, name: str) -> Segment:
+        return next((segment for segment in self.segments if segment.name == name), ABSENT)
+
+    def every(self, name: str) -> list[Segment]:
+        return [segment for segment in self.segments if segment.name == name]
+
+
+def split_messages(data: bytes) -> Iterator[bytes]:
+    """The messages of a file or batch, with or without MLLP framing."""
+    for piece in map(_trimmed, _MESSAGE_START.split(data)):
+        if piece and not piece.startswith(_BATCH_SEGMENTS):
+            yield piece
+
+
+def escape(text: str) -> str:
+    return text.translate(_ESCAPED)
+
+
+def segment_text(name: str, fields: Mapping[int, object]) -> str:
+    """A segment with these fields, which are already escaped."""
+    first, head = (3, f"MSH{DELIMITERS}") if name == "MSH" else (1, name)
+    return "|".join([head, *(str(fields.get(n, "")) for n in range(first, max(fields) + 1))]) + "\r"
+
+
+def _trimmed(data: bytes) -> bytes:
+    return data.strip(_PADDING).removeprefix(_BOM).lstrip(_PADDING)
+
+
+@lru_cache(maxsize=16)
+def _to_usual(delimiters: str) -> dict[int, str]:
+    literal = {ord(char): f"\\X{ord(char):02X}\\" for char in DELIMITERS}
+    return literal | dict(zip(map(ord, delimiters), DELIMITERS, strict=True))

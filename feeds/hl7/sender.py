@@ -1,0 +1,77 @@
+"""An MLLP client, for sample files and the simulator."""
+
+import asyncio
+import ssl
+from collections.abc import AsyncIterator, Iterable, Sequence
+from contextlib import asynccontextmanager
+from typing import NamedTuple
+
+from ...schemas.record import InvalidInput
+from ..stream import Timed, paced
+from .message import Message
+from .mllp import END, TEST_DATA, Verdict, framed
+from .speaker import Speaker
+
+ANSWER_TIMEOUT_S = 120
+RETRIES = 12
+
+
+class Answer(NamedTuple):
+    verdict: Verdict
+    text: str
+
+
+class Sender:
+    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self._reader, self._writer = reader, writer
+
+    @classmethod
+    @asynccontextmanager
+    async def open(cls, host: str, port: int, tls: ssl.SSLContext | None = None) -> AsyncIterator["Sender"]:
+        try:
+            reader, writer = await asyncio.open_connection(host, port, ssl=tls)
+        except OSError as error:
+            raise OSError(f"cannot reach a listener at {host}:{port}: {error}") from None
+        try:
+            yield cls(reader, writer)
+        finally:
+            writer.close()
+
+    async def send(self, messages: Sequence[bytes]) -> list[Answer]:
+        """Each message's answer, after sending again those that the listener asks for."""
+        answers: dict[int, Answer] = {}
+        waiting = list(range(len(messages)))
+        for attempt in range(RETRIES):
+            await asyncio.sleep(min(attempt, 1))
+            self._writer.write(b"".join(framed(messages[index]) for index in waiting))
+            answers |= {index: await self._answer() for index in waiting}
+            if not (waiting := [index for index in waiting if answers[index].verdict is Verdict.TRY_AGAIN]):
+                break
+        return list(answers.values())
+
+    async def _answer(self) -> Answer:
+        try:
+            async with asyncio.timeout(ANSWER_TIMEOUT_S):
+                reply = Message(await self._reader.readuntil(END))
+        except (asyncio.IncompleteReadError, ConnectionError, TimeoutError):
+            raise OSError(
+                "the listener did not answer: does it want TLS, or not allow this address?"
+            ) from None
+        code = reply.first("MSA").text(1)
+        verdict = next((verdict for verdict in Verdict if code in verdict.value[:2]), Verdict.REFUSED)
+        text = reply.first("ERR").text(8) or reply.first("MSA").text(3)
+        if text == TEST_DATA:
+            raise InvalidInput(
+                "test-data", "these are test messages: start the listener with --accept-test-data"
+            )
+        return Answer(verdict, text)
+
+    async def speak(self, stream: Iterable[Timed], speed: float, origin: int) -> int:
+        """Send simulated records as `paced` times them. Returns how many messages were accepted."""
+        speaker, sent = Speaker(), 0
+        async for batch in paced(stream, speed, origin):
+            for answer in await self.send([speaker.message(record) for _, record in batch]):
+                if answer.verdict is not Verdict.ACCEPTED:
+                    raise InvalidInput("refused", f"the listener refused a message: {answer.text}")
+            sent += len(batch)
+        return sent

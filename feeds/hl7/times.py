@@ -1,0 +1,73 @@
+"""HL7 times. One with no offset and no known zone is refused, never taken as UTC."""
+
+import re
+from datetime import UTC, datetime, timedelta, timezone, tzinfo
+from functools import lru_cache
+from typing import NamedTuple
+
+from ...schemas.record import InvalidInput, as_datetime, instant
+
+# Some monitors leave out the dot before milliseconds.
+_TIME = re.compile(
+    r"(\d{4})(\d\d)(\d\d)(?:(\d\d)(?:(\d\d)(?:(\d\d)(?:\.(\d{1,9})|(\d{3}))?)?)?)?"
+    r"(Z|[+-](?:0\d|1[0-4]):?[0-5]\d)?",
+    re.ASCII,
+)
+
+
+class Stamp(NamedTuple):
+    earliest: int
+    latest: int
+    """Later than `earliest` only in the hour that repeats when the clocks go back."""
+    offset: tzinfo | None
+    """If the text gave one."""
+    to_the_minute: bool
+
+    def nearest(self, reference: int) -> int:
+        return self.earliest if reference * 2 < self.earliest + self.latest else self.latest
+
+
+def wall_clock(text: str) -> tuple[datetime, bool]:
+    """The time as written, and whether it has minutes."""
+    match = _TIME.fullmatch(text)
+    if match is None:
+        raise InvalidInput("bad-time", f"{text[:40]!r} is not a time of the form YYYYMMDDHHMM[SS][+ZZZZ]")
+    year, month, day, hour, minute, second = (int(part or 0) for part in match.groups()[:6])
+    microsecond = int((match[7] or match[8] or "").ljust(6, "0")[:6])
+    try:
+        moment = datetime(year, month, day, hour, minute, second, microsecond, _offset(match[9]))
+    except ValueError as error:
+        raise InvalidInput("bad-time", f"{text} is not a real time: {error}") from None
+    return moment, match[5] is not None
+
+
+@lru_cache(maxsize=4096)
+def read_time(text: str, zone: tzinfo | None) -> Stamp:
+    """`zone` applies if the text has no offset."""
+    moment, to_the_minute = wall_clock(text)
+    if not 1970 < moment.year < 2100:
+        raise InvalidInput("bad-time", f"{text} is a placeholder, or the sender's clock is not set")
+    if moment.tzinfo:
+        return Stamp(instant(moment), instant(moment), moment.tzinfo, to_the_minute)
+    if zone is None:
+        raise InvalidInput(
+            "naive-time", f"{text} has no offset: give --timezone, or the feed's timezone in the site file"
+        )
+    earliest, latest = (instant(moment.replace(tzinfo=zone, fold=fold)) for fold in (0, 1))
+    if earliest > latest:
+        raise InvalidInput("bad-time", f"{text} does not exist in {zone}: the clocks went forward then")
+    return Stamp(earliest, latest, None, to_the_minute)
+
+
+def time_text(at: int) -> str:
+    fraction = f".{at % 1000:03}" if at % 1000 else ""
+    return f"{as_datetime(at):%Y%m%d%H%M%S}{fraction}+0000"
+
+
+def _offset(text: str | None) -> tzinfo | None:
+    if text is None:
+        return None
+    if text == "Z":
+        return UTC
+    size = timedelta(hours=int(text[1:3]), minutes=int(text[-2:]))
+    return timezone(-size if text[0] == "-" else size)
