@@ -1,6 +1,7 @@
 """A table's columns as the stream's facts, so that a bundle trained on a table can score live."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import msgspec
@@ -31,7 +32,8 @@ _TEXTS = (
 _PREFIXES = ("has", "measure", "grade", "lab", "dose", "fluid")
 _PLAIN = (*_LIMITS, *_TEXTS, "emergency")
 _BY_COLUMN = {name_key(fact): fact for fact in _PLAIN} | {"age": "age_years", "gender": "sex"}
-_SEXES = {"f": "female", "m": "male", "female": "female", "male": "male", "other": "other", "unknown": None}
+_KNOWN_WORDS = {**ORDERED, "sex": ("female", "male", "other")}
+_SEXES = {"f": "female", "m": "male"}
 
 Values = list[FactValue | None]
 
@@ -64,40 +66,47 @@ def fact_columns(table: Table, layout: TableLayout) -> list[FactColumn]:
 
 
 def _read(table: Table, entry: TableFactor) -> FactColumn:
-    fact = _fact(table, entry)
-    meanings = _meanings(entry)
+    fact, meanings = _fact(table, entry), _meanings(entry)
     texts, codes = table.coded(entry.column)
-    if fact in _TEXTS or fact.startswith("grade:"):
-        distinct = [_word(fact, text, meanings) for text in texts]
-        values: Values = [distinct[code] for code in codes.tolist()]
-        if fact == "sex" or (fact in ORDERED and not entry.grades) or entry.grades:
-            known = set(map(_level, entry.grades)) or set(ORDERED.get(fact, _SEXES))
-            for index, value in enumerate(values):
-                if value is not None and value not in known:
-                    cause = f"{entry.column} {texts[codes[index]]!r} is not one of {', '.join(sorted(known))}"
-                    raise InvalidInput("bad-cell", f"{table.fault(index, cause)}: map it under values")
-        return FactColumn(entry, fact, values, 0)
+    is_text = fact in _TEXTS or fact.startswith("grade:")
+    if entry.grades:
+        _refuse_others(
+            table, entry, [text is None or _spelling(text) in meanings for text in texts], entry.grades
+        )
+    if is_text:
+        words = [_word(fact, text, meanings) for text in texts]
+        if not entry.grades and (known := _KNOWN_WORDS.get(fact)):
+            _refuse_others(table, entry, [word is None or word in known for word in words], known)
+        return FactColumn(entry, fact, [words[code] for code in codes.tolist()], 0)
 
+    explained = {text: meanings[_spelling(text)] for text in texts if text and _spelling(text) in meanings}
+    if any(isinstance(meaning, str) for meaning in explained.values()):
+        advice = f"give {entry.column} cuts with its grades, or numbers as its values"
+        raise InvalidInput("bad-setting", f"{fact} is a number: {advice}")
     # What the configuration explains is hidden from the reader, which then reports only the rest.
-    listed = {text: meanings[_spelling(text)] for text in texts if text and _spelling(text) in meanings}
-    rest = table
-    if listed:
-        dialect = msgspec.structs.replace(table.dialect, missing=(*table.dialect.missing, *listed))
-        rest = Table(table.file, table.names, table.columns, table.rows, dialect, table.usual_mark)
+    rest = replace(
+        table, dialect=msgspec.structs.replace(table.dialect, missing=(*table.dialect.missing, *explained))
+    )
     column = rest.flags(entry.column)
     if column.faults and not (fact.startswith("has:") or fact == "emergency"):
         column = rest.numbers(entry.column)
-    if any(isinstance(meaning, str) for meaning in listed.values()):
-        raise InvalidInput("bad-setting", f"{fact} is a number, so the values of {entry.column} must be too")
     if column.faults:
         raise InvalidInput("bad-cell", f"{column.faults[0]}: list it under values, grades or missing")
-    numbers = column.values.tolist()
-    numbers = [
-        listed.get(texts[code] or "", number) for code, number in zip(codes.tolist(), numbers, strict=True)
-    ]
-    if entry.grades and entry.cuts:
+    cells = zip(codes.tolist(), column.values.tolist(), strict=True)
+    numbers = [float(explained.get(texts[code] or "", number)) for code, number in cells]
+    if entry.grades:
         return FactColumn(entry, fact, [number if number == number else None for number in numbers], 0)
     return _plausible(table, entry, fact, numbers)
+
+
+def _refuse_others(table: Table, entry: TableFactor, allowed: Sequence[bool], known: Sequence[str]) -> None:
+    """`allowed` is for each of the column's distinct texts."""
+    if not all(allowed):
+        texts, codes = table.coded(entry.column)
+        code = allowed.index(False)
+        cause = f"{entry.column} {texts[code]!r} is not one of {', '.join(known)}"
+        fault = table.fault(int((codes == code).argmax()), cause)
+        raise InvalidInput("bad-cell", f"{fault}: list it under values or missing")
 
 
 def _fact(table: Table, entry: TableFactor) -> str:
@@ -147,12 +156,12 @@ def _word(fact: str, text: str | None, meanings: dict[str, float | str]) -> Fact
     return None if word == "unknown" else _SEXES.get(word, word) if fact == "sex" else word
 
 
-def _plausible(table: Table, entry: TableFactor, fact: str, numbers: Sequence[float | str]) -> FactColumn:
+def _plausible(table: Table, entry: TableFactor, fact: str, numbers: Sequence[float]) -> FactColumn:
     standard, causes = _standardiser(entry, fact), {}
-    distinct: dict[float | str, float] = {}
+    distinct: dict[float, float] = {}
     for number in {number for number in numbers if number == number}:
         try:
-            distinct[number] = standard(float(number))
+            distinct[number] = standard(number)
         except InvalidInput as why:
             if why.reason != "implausible":
                 raise
