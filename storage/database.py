@@ -1,25 +1,40 @@
 """Opening the archive, and bringing its schema up to date."""
 
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from alembic import command
 from alembic.config import Config
-from sqlalchemy import Engine, create_engine, event, make_url, text
+from alembic.runtime.migration import MigrationContext
+from alembic.script import ScriptDirectory
+from sqlalchemy import Connection, Engine, Table, create_engine, event, make_url, text
+from sqlalchemy.dialects import postgresql, sqlite
+from sqlalchemy.exc import DataError, DBAPIError, IntegrityError, StatementError
 
 from ..schemas.record import InvalidInput
 
 _MIGRATION_LOCK = 0x70657269  # any number that all workers share
+_TIMEOUTS = {"connect_timeout": "5", "keepalives_idle": "30", "tcp_user_timeout": "60000"}
+"""So that a server that has vanished is an error, not a wait without end."""
+_UNESCAPED = "--database has a bad host or port: in a password, write @ as %40, : as %3A and / as %2F"
 
 
 def connect(url: str, *, create: bool = False) -> Engine:
     """`url` is a SQLAlchemy URL. Only `create` makes a SQLite file, so that a mistyped path is an error."""
-    address = make_url(url)
+    try:
+        address = make_url(url)
+    except ValueError:  # it would quote the port, which is then the end of a password
+        raise InvalidInput("bad-setting", _UNESCAPED) from None
+    if "@" in (address.host or "") + (address.database or "") and address.host:
+        raise InvalidInput("bad-setting", _UNESCAPED)
     if address.drivername in ("postgres", "postgresql"):
         address = address.set(drivername="postgresql+psycopg")
     backend = address.get_backend_name()
     if backend not in ("postgresql", "sqlite"):
         raise InvalidInput("bad-setting", f"the archive needs PostgreSQL or SQLite, not {backend}")
+    if backend == "postgresql":
+        address = address.update_query_dict({k: v for k, v in _TIMEOUTS.items() if k not in address.query})
     # An error must not quote a statement's parameters: they are patient data.
     engine = create_engine(address, hide_parameters=True, pool_pre_ping=True)
     if backend == "sqlite":
@@ -34,11 +49,50 @@ def _share_sqlite(connection: Any, _: object) -> None:
     connection.execute("PRAGMA journal_mode = WAL")
 
 
-def migrate(engine: Engine) -> None:
+def insert_new(connection: Connection, table: Table, rows: Sequence[Mapping[str, Any]]) -> None:
+    """Insert the rows whose keys are not there yet."""
+    insert = postgresql.insert if connection.dialect.name == "postgresql" else sqlite.insert
+    if rows:
+        connection.execute(insert(table).on_conflict_do_nothing(), rows)
+
+
+def refuses_row(error: Exception) -> bool:
+    """Whether a write failed for what it held, and so would fail again however long one waited."""
+    if isinstance(error, DataError | IntegrityError):
+        return True
+    if isinstance(error, DBAPIError):
+        return (getattr(error.orig, "sqlstate", None) or "").startswith("54")  # a limit, as on a key's size
+    return isinstance(error, StatementError | OverflowError)  # a value that SQL has no form for
+
+
+def first_line(error: DBAPIError) -> str:
+    """The database's own words, without the later lines, which may quote a row."""
+    return str(error.orig).partition("\n")[0]
+
+
+def _migrations() -> Config:
     config = Config()
     config.set_main_option("script_location", str(Path(__file__).parent / "migrations").replace("%", "%%"))
+    return config
+
+
+def archive_format(connection: Connection) -> str | None:
+    """None for a database with no archive in it yet. One from a later periop is refused."""
+    found = MigrationContext.configure(connection).get_current_revision()
+    if found and found not in {
+        s.revision for s in ScriptDirectory.from_config(_migrations()).walk_revisions()
+    }:
+        raise InvalidInput(
+            "bad-setting", f"the archive has format {found}, from a later periop: upgrade this one"
+        )
+    return found
+
+
+def migrate(engine: Engine) -> None:
+    config = _migrations()
     with engine.begin() as connection:
         if engine.dialect.name == "postgresql":
             connection.execute(text("SELECT pg_advisory_xact_lock(:lock)"), {"lock": _MIGRATION_LOCK})
+        archive_format(connection)
         config.attributes["connection"] = connection
         command.upgrade(config, "head")

@@ -143,3 +143,26 @@ dead_letters = Table(
     Column("key", LargeBinary),
     Column("value", LargeBinary),
 )
+
+retries = Table(
+    "retries",
+    metadata,
+    Column("topic", Text, primary_key=True),
+    Column("partition", Integer, primary_key=True, autoincrement=False),
+    Column("source_offset", BigInteger, primary_key=True, autoincrement=False),
+    Column("retried_at", Instant, nullable=False),
+)
+
+erased = Table(
+    "erased",
+    metadata,
+    Column("operation_id", Text, primary_key=True),
+    Column("erased_at", Instant, nullable=False),
+)
+
+pins = Table(
+    "pins",
+    metadata,
+    Column("name", Text, primary_key=True),
+    Column("value", Text, nullable=False),
+)

@@ -1,16 +1,16 @@
 """Creating periop's topics, and looking at them from outside a consumer group."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterable
 from contextlib import asynccontextmanager
 from dataclasses import asdict
 from typing import TypeVar
 
-from aiokafka import AIOKafkaConsumer, TopicPartition
+from aiokafka import AIOKafkaConsumer, ConsumerRecord, TopicPartition
 from aiokafka.admin import AIOKafkaAdminClient, NewTopic
 from aiokafka.errors import KafkaError, KafkaTimeoutError, NoError, TopicAlreadyExistsError, for_code
 
-from ..schemas.record import DAY, HOUR
+from ..schemas.record import DAY, HOUR, MINUTE
 from .cluster import Cluster
 from .publisher import MAX_RECORD_BYTES
 
@@ -18,16 +18,25 @@ T = TypeVar("T")
 
 DEFAULT_PARTITIONS = 6
 
-_KEPT = {"cleanup.policy": "delete", "retention.ms": 7 * DAY}
+_KEPT = {"cleanup.policy": "delete", "retention.ms": 7 * DAY, "segment.ms": DAY}
+_COMPACTED = {"cleanup.policy": "compact", "max.compaction.lag.ms": DAY}
+# Recovery reads all that compaction has yet to remove, and compaction never touches the open segment.
+_STATE = _COMPACTED | {
+    "segment.ms": 10 * MINUTE,
+    "segment.bytes": 2 * MAX_RECORD_BYTES,
+    "delete.retention.ms": HOUR,
+    "max.message.bytes": MAX_RECORD_BYTES,
+}
 TOPIC_CONFIGS: dict[str, dict[str, object]] = {
-    "changelog": {"cleanup.policy": "compact", "segment.ms": HOUR, "max.message.bytes": MAX_RECORD_BYTES},
-    "graph": {"cleanup.policy": "compact", "segment.ms": DAY},
+    "changelog": _STATE,
+    "graph": _COMPACTED,
+    "pins": {"cleanup.policy": "delete", "retention.ms": -1, "retention.bytes": -1},
     "audit": _KEPT | {"max.message.bytes": MAX_RECORD_BYTES},
     # A dead letter is larger than the input that it holds.
     "dead_letters": _KEPT | {"retention.ms": 30 * DAY, "max.message.bytes": MAX_RECORD_BYTES},
 }
 """By field of `Topics`. Any other topic keeps its records for a week."""
-SINGLE_PARTITION = {"graph", "unmatched"}
+SINGLE_PARTITION = {"graph", "unmatched", "pins"}
 
 
 @asynccontextmanager
@@ -63,9 +72,11 @@ async def create_topics(cluster: Cluster, partitions: int = DEFAULT_PARTITIONS) 
     names = asdict(cluster.topics)
     async with admin_client(cluster) as admin:
         replicas = min(len((await admin.describe_cluster())["brokers"]), 3)
+        # A write needs two copies where one broker can still be lost; with two brokers it could not.
+        safe = {"min.insync.replicas": max(replicas - 1, 1), "unclean.leader.election.enable": "false"}
         wanted = []
         for role, name in names.items():
-            config = TOPIC_CONFIGS.get(role, _KEPT) | {"min.insync.replicas": min(replicas, 2)}
+            config = TOPIC_CONFIGS.get(role, _KEPT) | safe
             wanted.append(
                 NewTopic(
                     name,
@@ -100,12 +111,40 @@ async def lag(consumer: AIOKafkaConsumer, topics: Iterable[str]) -> int:
     return sum([ends[tp] - (await consumer.committed(tp) or 0) for tp in partitions])
 
 
+async def read_to_end(
+    cluster: Cluster, topic: str, partitions: Collection[int] | None = None
+) -> AsyncIterator[ConsumerRecord]:
+    """A topic's records from its start, until the reader has caught up."""
+    async with reader(cluster) as consumer:
+        if partitions is None:
+            partitions = [tp.partition for tp in await partitions_of(consumer, [topic])]
+        unread = [TopicPartition(topic, partition) for partition in partitions]
+        consumer.assign(unread)
+        ends = await patiently(lambda: consumer.end_offsets(unread))
+        while unread := [tp for tp in unread if await consumer.position(tp) < ends[tp]]:
+            for tp, records in (await consumer.getmany(*unread, timeout_ms=200)).items():
+                # Compaction may by now have removed a record in favour of one past the end that we knew.
+                ends[tp] = max(ends[tp], consumer.last_stable_offset(tp) or 0)
+                for record in records:
+                    yield record
+
+
+def passes(error: BaseException) -> bool:
+    """Whether this is a failure of the cluster's that waiting can cure."""
+    if isinstance(error, BaseExceptionGroup):
+        return all(map(passes, error.exceptions))
+    # A timeout or a plain KafkaError is how aiokafka reports that no broker answered.
+    return isinstance(error, KafkaError) and (
+        error.retriable or type(error) in (KafkaTimeoutError, KafkaError)
+    )
+
+
 async def patiently(ask: Callable[[], Awaitable[T]]) -> T:
     """Ask the cluster again for as long as its failures are ones that pass."""
     while True:
         try:
             return await ask()
         except KafkaError as error:
-            if not (error.retriable or isinstance(error, KafkaTimeoutError) or type(error) is KafkaError):
+            if not passes(error):
                 raise
             await asyncio.sleep(0.5)

@@ -4,14 +4,22 @@ import asyncio
 import logging
 import time
 from collections.abc import AsyncIterable, Collection
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar, runtime_checkable
 
 from aiokafka import ConsumerRecord, TopicPartition
 
+from ..schemas import wire
+from ..schemas.dead_letters import DeadLetter
+from ..schemas.record import SECOND, InvalidInput, Record
+from . import metrics
+from .changelog import Changelog
 from .cluster import Cluster
 from .faust_hooks import App, Fetch, Poll
+from .publisher import Message, Publisher
 
 log = logging.getLogger(__name__)
+
+R = TypeVar("R", bound=Record)
 
 COMMIT_EVERY_S = 0.5
 
@@ -22,6 +30,17 @@ class Arrived(NamedTuple):
     records: list[ConsumerRecord]
     behind: bool
     """The broker has more, or has not yet said."""
+
+
+def read_internal(record: ConsumerRecord, kind: type[R]) -> R | None:
+    """None if someone else wrote it to periop's own topic. The sink makes that a dead letter."""
+    try:
+        return wire.decode(record.value or b"", kind)
+    except InvalidInput as fault:
+        if fault.reason != "unknown-schema":
+            return None
+    where = f"{record.topic} partition {record.partition} offset {record.offset}"
+    raise InvalidInput("unknown-schema", f"{where} is from a later periop: upgrade this worker")
 
 
 class Stage(Protocol):
@@ -44,17 +63,28 @@ class Stage(Protocol):
         """Partitions to stop fetching for now."""
 
 
+@runtime_checkable
+class Stateful(Protocol):
+    """A stage that recovers its state from a changelog, in `assigned`."""
+
+    changelog: Changelog
+
+    async def flaw_in_rebuilding(self) -> str | None:
+        """Why reading its topic again from the very start would not give the state that was lost."""
+
+
 class Agent:
-    def __init__(self, cluster: Cluster, stage: Stage) -> None:
-        self.stage = stage
+    def __init__(self, cluster: Cluster, stage: Stage, publisher: Publisher) -> None:
+        self.stage, self._cluster, self._publisher = stage, cluster, publisher
         self.positions: dict[TopicPartition, int] = {}
         """The next offset to hand to the stage, for each partition that it has."""
-        self.highwaters: dict[TopicPartition, int] = {}
+        self.committed: dict[TopicPartition, int] = {}
         self.ready = False
+        self.stepped_at_s = time.monotonic()
+        self.accept_lost_state = False
         self._app = App(cluster, stage.role, loop=asyncio.get_running_loop())
         self._lock = asyncio.Lock()
         self._to_assign: set[TopicPartition] | None = None
-        self._committed: dict[TopicPartition, int] = {}
         self._commit_due = 0.0
         self._failed: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
@@ -80,6 +110,17 @@ class Agent:
             await app.stop()
             starting.cancel()
 
+    async def still_owner(self) -> bool:
+        """Ask the group. A worker that was paused may have lost its partitions without knowing."""
+        return await self._app.commit_offsets(self.committed)
+
+    def dead_letter(
+        self, topic: str, partition: int, offset: int, reason: str, message: str, key: bytes | None = None
+    ) -> Message:
+        """A lasting report of records that the stage will never handle."""
+        letter = DeadLetter(topic, partition, offset, 0, reason, message, key, None)
+        return Message(self._cluster.topics.dead_letters, key, None, headers=letter.headers(self.stage.role))
+
     async def _assigned(self, _: Any, *assigned: Any, **__: Any) -> None:
         (partitions,) = assigned
         self._to_assign = {TopicPartition(*tp) for tp in partitions}
@@ -97,7 +138,7 @@ class Agent:
             if self.positions and not self._failed.done():
                 await self.stage.flush()
                 await self._commit()
-            self.positions, self.highwaters, self._app.paused = {}, {}, frozenset()
+            self.positions, self._app.paused, self.stepped_at_s = {}, frozenset(), time.monotonic()
             await self.stage.assigned(())
 
     async def _consume(self, polls: AsyncIterable[Poll]) -> None:
@@ -123,21 +164,51 @@ class Agent:
         for tp, position in self.positions.items():
             fetch = poll.get(tp, Fetch([], None, None, None))
             records, positions[tp] = await self._next_records(tp, position, fetch)
-            if fetch.highwater is not None:
-                self.highwaters[tp] = fetch.highwater
             arrived[tp] = Arrived(records, fetch.highwater is None or positions[tp] < fetch.highwater)
         await self.stage.handle(arrived)
-        self.positions = positions
+        self.positions, self.stepped_at_s = positions, time.monotonic()
+        for tp, (records, _) in arrived.items():
+            if records:
+                metrics.RECORDS.labels(self.stage.role, tp.topic).inc(len(records))
+                metrics.LAST_RECORD.labels(self.stage.role, tp.topic).set(records[-1].timestamp / SECOND)
         self._app.paused = frozenset(self.stage.full())
         if time.monotonic() >= self._commit_due:
             await self._commit()
 
     async def _take_over(self, partitions: set[TopicPartition]) -> None:
-        committed = {tp: await self._app.kafka("committed", tp) for tp in partitions}
-        earliest = await self._app.kafka("beginning_offsets", list(partitions)) if partitions else {}
-        await self.stage.assigned(partitions)
-        self.positions = {tp: earliest[tp] if offset is None else offset for tp, offset in committed.items()}
-        self._committed, self.ready = committed, True
+        began_s, stage = time.monotonic(), self.stage
+        # With no commit it is 0, not the oldest record, so that whatever has expired unread is reported.
+        self.committed = {tp: await self._app.kafka("committed", tp) or 0 for tp in partitions}
+        await stage.assigned(partitions)
+        if isinstance(stage, Stateful):
+            lost = [
+                tp for tp in partitions if self.committed[tp] and tp.partition in stage.changelog.unstamped
+            ]
+            if lost and not await self._rewind(stage, lost):
+                self._to_assign = self._to_assign or partitions
+                return
+            await stage.changelog.stamp()
+        self.positions, self.ready, self.stepped_at_s = dict(self.committed), True, time.monotonic()
+        metrics.RECOVERY.labels(stage.role).set(took_s := self.stepped_at_s - began_s)
+        log.info("the %s took over %d partitions in %.1f s", stage.role, len(partitions), took_s)
+
+    async def _rewind(self, stage: Stateful, lost: list[TopicPartition]) -> bool:
+        earliest = await self._app.kafka("beginning_offsets", lost)
+        loss = f"{stage.changelog.topic} has lost the {self.stage.role}'s state"
+        flaw = "its start has expired" if any(earliest.values()) else await stage.flaw_in_rebuilding()
+        if flaw and not self.accept_lost_state:
+            raise InvalidInput(
+                "lost-state",
+                f"{loss}, and {lost[0].topic} cannot rebuild it exactly, because {flaw}: to go on with what "
+                "can be rebuilt, run once with --accept-lost-state",
+            )
+        if not await self._app.commit_offsets(earliest):
+            return False
+        log.warning(
+            "%s: rebuilding it from %s, which repeats the events since its start", loss, lost[0].topic
+        )
+        self.committed |= earliest
+        return True
 
     async def _next_records(
         self, tp: TopicPartition, position: int, fetch: Fetch
@@ -146,13 +217,14 @@ class Agent:
         records, start = fetch.records, fetch.start or 0
         if fetch.end is None:
             return [], position
+        if fetch.highwater is not None and fetch.highwater < position:
+            await self._refuse_if_truncated(tp, position)
         if max(start, records[0].offset if records else fetch.end) > position:
             earliest = (await self._app.kafka("beginning_offsets", [tp]))[tp]
             if earliest > position:
-                log.error(
-                    "records expired before the %s read them: %s partition %d, offsets %d to %d",
-                    *(self.stage.role, *tp, position, earliest - 1),
-                )
+                cause = f"offsets {position} to {earliest - 1} expired before the {self.stage.role} read them"
+                await self._publisher.deliver([self.dead_letter(*tp, position, "expired", cause)])
+                log.error("%s partition %d: %s", *tp, cause)
                 position = earliest
             if start > position or (fetch.start is None and not records and fetch.end > position):
                 if not self._app.rebalancing:
@@ -162,9 +234,18 @@ class Agent:
             records = [record for record in records if record.offset >= position]
         return records, max(position, fetch.end)
 
+    async def _refuse_if_truncated(self, tp: TopicPartition, position: int) -> None:
+        """New records would reuse offsets that count as handled, and so be skipped."""
+        if (end := (await self._app.kafka("end_offsets", [tp]))[tp]) < position:
+            raise InvalidInput(
+                "log-truncated",
+                f"{tp.topic} partition {tp.partition} ends at offset {end}, but the {self.stage.role} "
+                f"had read to {position}: Kafka has lost records (see docs/guarantees.md)",
+            )
+
     async def _commit(self) -> None:
         self._commit_due = time.monotonic() + COMMIT_EVERY_S
         durable = self.positions | self.stage.unfinished()
-        moved = {tp: offset for tp, offset in durable.items() if offset != self._committed.get(tp)}
+        moved = {tp: offset for tp, offset in durable.items() if offset != self.committed.get(tp)}
         if moved and await self._app.commit_offsets(moved):
-            self._committed |= moved
+            self.committed |= moved

@@ -7,11 +7,11 @@ paused worker that wakes and writes old state cannot hide newer state, even from
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
-from aiokafka import TopicPartition
-
-from .admin import patiently, reader
+from .admin import read_to_end
 from .cluster import Cluster
 from .publisher import Message, Publisher
+
+_STAMP = b"complete"  # no snapshot's key, because it has no NUL
 
 
 class Snapshot(NamedTuple):
@@ -20,26 +20,35 @@ class Snapshot(NamedTuple):
     offset: int
     state: bytes | None
     """None deletes it."""
+    unsent: tuple[bytes, ...] = ()
+    """Outputs that follow from this state, and that whoever recovers it has to send."""
 
 
 class Changelog:
     def __init__(self, cluster: Cluster, topic: str, publisher: Publisher) -> None:
-        self._cluster, self._topic, self._publisher = cluster, topic, publisher
+        self._cluster, self.topic, self._publisher = cluster, topic, publisher
         self._keys: dict[str, bytes] = {}
+        self.unstamped: set[int] = set()
+        """Recovered partitions that are new, or have lost their oldest records."""
 
     async def recover(self, partitions: Collection[int]) -> list[Snapshot]:
         """The newest snapshot of each name in these partitions."""
-        self._keys.clear()
+        self._keys, self.unstamped = {}, set(partitions)
         if not partitions:
             return []
         newest: dict[str, Snapshot] = {}
         stale = []
         for snapshot in sorted(await self._read(partitions), key=lambda snapshot: snapshot.offset):
             if older := newest.get(snapshot.name):
-                stale.append(Message(self._topic, _key(older), None, older.partition))
+                stale.append(Message(self.topic, _key(older), None, older.partition))
             newest[snapshot.name], self._keys[snapshot.name] = snapshot, _key(snapshot)
         await self._publisher.deliver(stale)
         return list(newest.values())
+
+    async def stamp(self) -> None:
+        """Record that the recovered partitions hold the state of everything committed so far."""
+        await self._publisher.deliver(Message(self.topic, _STAMP, b"1", p) for p in self.unstamped)
+        self.unstamped = set()
 
     async def save(self, snapshots: Iterable[Snapshot]) -> None:
         written, replaced = [], []
@@ -47,26 +56,25 @@ class Changelog:
             old, new = self._keys.pop(snapshot.name, None), None
             if snapshot.state is not None:
                 new = self._keys[snapshot.name] = _key(snapshot)
-                written.append(Message(self._topic, new, snapshot.state, snapshot.partition))
+                headers = [("unsent", output) for output in snapshot.unsent]
+                written.append(Message(self.topic, new, snapshot.state, snapshot.partition, headers))
             if old and old != new:
-                replaced.append(Message(self._topic, old, None, snapshot.partition))
+                replaced.append(Message(self.topic, old, None, snapshot.partition))
         await self._publisher.deliver(written)
         await self._publisher.deliver(replaced)
 
     async def _read(self, partitions: Collection[int]) -> list[Snapshot]:
-        live: dict[bytes, Snapshot] = {}
-        async with reader(self._cluster) as consumer:
-            unread = [TopicPartition(self._topic, partition) for partition in partitions]
-            consumer.assign(unread)
-            ends = await patiently(lambda: consumer.end_offsets(unread))
-            while unread := [tp for tp in unread if await consumer.position(tp) < ends[tp]]:
-                for records in (await consumer.getmany(*unread, timeout_ms=200)).values():
-                    for record in records:
-                        if record.value is None:
-                            live.pop(record.key, None)
-                        else:
-                            name, _, offset = record.key.decode().rpartition("\0")
-                            live[record.key] = Snapshot(name, record.partition, int(offset), record.value)
+        live: dict[tuple[int, bytes], Snapshot] = {}
+        async for record in read_to_end(self._cluster, self.topic, partitions):
+            partition, key = record.partition, record.key
+            if key == _STAMP:
+                self.unstamped.discard(partition)
+            elif record.value is None:
+                live.pop((partition, key), None)
+            else:
+                name, _, offset = key.decode().rpartition("\0")
+                unsent = tuple(output for _, output in record.headers)
+                live[partition, key] = Snapshot(name, partition, int(offset), record.value, unsent)
         return list(live.values())
 
 

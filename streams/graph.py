@@ -7,7 +7,7 @@ the scorer waits until it has read that far.
 import asyncio
 import uuid
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from itertools import islice
 
 from aiokafka import ConsumerRecord, TopicPartition
@@ -15,7 +15,8 @@ from aiokafka import ConsumerRecord, TopicPartition
 from ..models.model import MAX_GRAPH_NODES, GraphModel, Model
 from ..schemas import wire
 from ..schemas.outputs import GraphNode
-from .admin import patiently, reader
+from .admin import patiently, read_to_end, reader
+from .agent import read_internal
 from .cluster import Cluster
 from .publisher import Message, Publisher
 
@@ -28,6 +29,23 @@ def node_message(cluster: Cluster, node: GraphNode) -> Message:
     # A repeat gets a key of its own. Under the same key, compaction would move the node to a later version.
     key = f"{node.operation_id}\0{uuid.uuid4().hex}".encode()
     return Message(cluster.topics.graph, key, wire.encode(node), partition=0)
+
+
+async def remove_operations(cluster: Cluster, operation_ids: Collection[str]) -> int:
+    """Take these operations out of every worker's graph, and in time off the topic. Counts the nodes."""
+    keys, names = set(), {name.encode() for name in operation_ids}
+    async for record in read_to_end(cluster, cluster.topics.graph):
+        if record.value is None:
+            keys.discard(record.key)
+        elif record.key and record.key.rpartition(b"\0")[0] in names:
+            keys.add(record.key)
+    async with Publisher.open(cluster) as publisher:
+        await publisher.deliver(removal(cluster, key) for key in keys)
+    return len(keys)
+
+
+def removal(cluster: Cluster, key: bytes) -> Message:
+    return Message(cluster.topics.graph, key, None, partition=0)
 
 
 class GraphVersion:
@@ -79,7 +97,7 @@ class GraphFollower:
     def _take(self, records: Sequence[ConsumerRecord]) -> None:
         added: dict[str, list[tuple[int, GraphNode]]] = defaultdict(list)
         for record in records:
-            if record.value and (node := wire.decode(record.value, GraphNode)).bundle in self._models:
+            if (node := read_internal(record, GraphNode)) and node.bundle in self._models:
                 added[node.bundle].append((record.offset, node))
                 self._offsets[node.bundle][record.key] = record.offset
         deleted = [record.key for record in records if not record.value]
@@ -93,6 +111,4 @@ class GraphFollower:
         for offsets in self._offsets.values():
             if len(offsets) > KEPT_NODES * 1.01:
                 oldest = list(islice(offsets, len(offsets) - KEPT_NODES))
-                await self._publisher.deliver(
-                    Message(self._cluster.topics.graph, key, None, 0) for key in oldest
-                )
+                await self._publisher.deliver(removal(self._cluster, key) for key in oldest)

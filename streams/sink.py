@@ -2,62 +2,78 @@
 
 import asyncio
 import logging
-from collections.abc import Collection
+import time
+from collections.abc import Collection, Sequence
 
 from aiokafka import ConsumerRecord, TopicPartition
-from sqlalchemy.exc import InterfaceError, OperationalError
+from sqlalchemy.exc import DBAPIError
 
 from ..schemas import wire
 from ..schemas.dead_letters import DeadLetter
 from ..schemas.journal import JournalEntry, Journalled
 from ..schemas.outputs import BundleCopy, GraphNode, Output
-from ..schemas.record import InvalidInput
+from ..schemas.record import InvalidInput, Record
 from ..storage.archive import Archive
-from ..storage.database import migrate
+from ..storage.database import first_line, migrate, refuses_row
+from ..storage.erasure import erased_among
+from ..storage.pins import Pins, pin_archive
 from ..storage.writes import Batch
+from . import metrics
 from .agent import Arrived
 from .cluster import Cluster
+from .graph import removal
+from .publisher import Publisher
 
 log = logging.getLogger(__name__)
 
 RETRY_S = 1.0
 
+_Read = tuple[ConsumerRecord, Record | DeadLetter]
+
 
 class Sink:
     role = "sink"
 
-    def __init__(self, cluster: Cluster, archive: Archive) -> None:
+    def __init__(self, cluster: Cluster, publisher: Publisher, archive: Archive, pins: Pins) -> None:
         names = self._names = cluster.topics
         self._public = names.pain_risk, names.surgical_risk, names.alerts
         self.topics: Collection[str] = names.read_by()[self.role]
-        self._framing, self._archive = cluster.framing, archive
-        self._migrated = False
-        self._batch = Batch()
+        self._cluster, self._publisher, self._archive, self._pins = cluster, publisher, archive, pins
+        self._opened = False
+        self._waiting: list[_Read] = []
         self._first: dict[TopicPartition, int] = {}
-        self._down = False
+        self.away = False
+        """The last write failed, and will be tried again."""
 
     async def assigned(self, partitions: Collection[TopicPartition]) -> None:
-        self._batch, self._first = Batch(), {}
+        self._waiting, self._first = [], {}
 
     async def handle(self, arrived: dict[TopicPartition, Arrived]) -> None:
         for tp, (records, _) in arrived.items():
-            for record in records:
-                self._first.setdefault(tp, record.offset)
-                self._add(record)
-        if self._first or not self._migrated:
+            if records:
+                self._first.setdefault(tp, records[0].offset)
+                # A node that leaves the graph stays in the archive, for replay.
+                kept = (r for r in records if r.value is not None or r.topic == self._names.dead_letters)
+                self._waiting += ((record, self._decoded(record)) for record in kept)
+        if self._first or self.away or not self._opened:
             await self.flush()
-            if self._down:
+            if self.away:
                 await asyncio.sleep(RETRY_S)
 
     async def flush(self) -> None:
         try:
-            await asyncio.to_thread(self._write)
-        except (OperationalError, InterfaceError) as error:
-            if not self._down:
-                log.warning("the archive is away, and will catch up: %s", str(error.orig).partition("\n")[0])
-            self._down = True
-        else:
-            self._batch, self._first, self._down = Batch(), {}, False
+            erased = await asyncio.to_thread(self._write, self._waiting)
+        except DBAPIError as error:
+            if not self.away:
+                log.warning("the archive is away, and will catch up: %s", first_line(error))
+            self.away = True
+            return
+        # An operation that was erased while it was open still becomes a node when it closes.
+        nodes = (record for record, read in erased if isinstance(read, GraphNode))
+        await self._publisher.deliver(removal(self._cluster, record.key) for record in nodes)
+        if self.away:
+            log.info("the archive is back")
+        self._waiting, self._first, self.away = [], {}, False
 
     def unfinished(self) -> dict[TopicPartition, int]:
         return self._first
@@ -65,36 +81,73 @@ class Sink:
     def full(self) -> Collection[TopicPartition]:
         return self._first.keys()
 
-    def _write(self) -> None:
-        if not self._migrated:
-            migrate(self._archive.engine)
-            self._migrated = True
-        self._archive.write(self._batch)
-
-    def _add(self, record: ConsumerRecord) -> None:
-        batch, key, value = self._batch, record.key, record.value
+    def _decoded(self, record: ConsumerRecord) -> Record | DeadLetter:
         try:
             if record.topic == self._names.dead_letters:
-                batch.add_dead_letter(DeadLetter.read(key, value, record.headers, record.timestamp))
-            elif value is not None:  # a node that leaves the graph stays in the archive, for replay
-                self._add_decoded(record)
+                return DeadLetter.read(record.key, record.value, record.headers, record.timestamp)
+            decoded = wire.decode_any(record.value, self._framing(record))
+            if record.topic != self._home(decoded):
+                raise InvalidInput(
+                    "wrong-record", f"a {type(decoded).__name__} does not belong on this topic"
+                )
         except InvalidInput as fault:  # someone else wrote to one of our topics
-            source = record.topic, record.partition, record.offset
-            batch.add_dead_letter(
-                DeadLetter(*source, record.timestamp, fault.reason, fault.message, key, value)
-            )
+            return _dead_letter(record, fault.reason, fault.message)
+        return decoded
 
-    def _add_decoded(self, record: ConsumerRecord) -> None:
-        framing = self._framing if record.topic in self._public else wire.SINGLE_OBJECT
-        decoded = wire.decode_any(record.value, framing)
-        payload = record.value if framing is wire.SINGLE_OBJECT else None
+    def _framing(self, record: ConsumerRecord) -> wire.Framing:
+        return self._cluster.framing if record.topic in self._public else wire.SINGLE_OBJECT
+
+    def _home(self, decoded: Record) -> str | None:
         if isinstance(decoded, JournalEntry):
-            self._batch.add_entry(Journalled(record.offset, decoded), payload)
-        elif isinstance(decoded, GraphNode):
-            self._batch.add_node(record.offset, decoded, payload)
-        elif isinstance(decoded, BundleCopy):
-            self._batch.add_bundle(decoded)
-        elif isinstance(decoded, Output):
-            self._batch.add_output(decoded, payload)
-        else:
-            raise InvalidInput("wrong-record", f"a {type(decoded).__name__} does not belong on this topic")
+            return self._names.journal
+        if isinstance(decoded, BundleCopy):
+            return self._names.audit
+        return self._names.of(decoded) if isinstance(decoded, Output) else None
+
+    def _write(self, waiting: Sequence[_Read]) -> list[_Read]:
+        """Returns what was left out because it was erased. A row that is refused is found by halving."""
+        if not self._opened:
+            migrate(self._archive.engine)
+            pin_archive(self._archive.engine, self._pins)
+            self._opened = True
+        try:
+            return self._write_whole(waiting)
+        except Exception as error:
+            if not (waiting and refuses_row(error)):
+                raise
+            cause = type(getattr(error, "orig", error)).__name__
+        if half := len(waiting) // 2:
+            return self._write(waiting[:half]) + self._write(waiting[half:])
+        record, _ = waiting[0]
+        letter = _dead_letter(record, "unstorable", f"the database refused it ({cause})")
+        return self._write_whole([(record, letter)])
+
+    def _write_whole(self, waiting: Sequence[_Read]) -> list[_Read]:
+        names = [getattr(read, "operation_id", None) for _, read in waiting]
+        with self._archive.engine.begin() as connection:
+            erased, batch = erased_among(connection, {name for name in names if name}), Batch()
+            for name, (record, read) in zip(names, waiting, strict=True):
+                if name not in erased:
+                    self._add(batch, record, read)
+            batch.write(connection)
+        return [item for name, item in zip(names, waiting, strict=True) if name in erased]
+
+    def _add(self, batch: Batch, record: ConsumerRecord, read: Record | DeadLetter) -> None:
+        payload = record.value if self._framing(record) is wire.SINGLE_OBJECT else None
+        if isinstance(read, JournalEntry):
+            batch.add_entry(Journalled(record.offset, read), payload)
+        elif isinstance(read, GraphNode):
+            batch.add_node(record.offset, read, payload)
+        elif isinstance(read, BundleCopy):
+            batch.add_bundle(read)
+        elif isinstance(read, DeadLetter):
+            batch.add_dead_letter(read)
+        elif isinstance(read, Output):
+            batch.add_output(read, payload)
+
+
+def _dead_letter(record: ConsumerRecord, reason: str, message: str) -> DeadLetter:
+    """It goes straight to the archive, stamped by us: the sender's timestamp may be what was refused."""
+    metrics.REJECTS.labels(reason).inc()
+    source = record.topic, record.partition, record.offset
+    return DeadLetter(*source, time.time_ns() // 1_000_000, reason, message, record.key, record.value)

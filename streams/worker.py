@@ -3,18 +3,20 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from ..models.bundle import Bundle
 from ..schemas import wire
 from ..storage.archive import Archive
+from .admission import MAX_OPEN_OPERATIONS
 from .agent import Agent
 from .clock import keep_time
 from .cluster import Cluster
 from .engine import AlertPolicy, Engine, EngineSettings
 from .graph import GraphFollower, GraphVersion
+from .metrics import MeteredPublisher
 from .publisher import MAX_RECORD_BYTES, Message, Publisher
 from .scorer import Scorer
 from .sequencer import Sequencer
@@ -33,6 +35,7 @@ class Scoring:
     shadows: Sequence[Bundle] = ()
     settings: EngineSettings = field(default_factory=EngineSettings)
     policy: AlertPolicy = field(default_factory=AlertPolicy)
+    max_open_operations: int = MAX_OPEN_OPERATIONS
 
     def engine(self) -> Engine:
         models, shadows = ([bundle.model() for bundle in group] for group in (self.models, self.shadows))
@@ -48,12 +51,15 @@ class Worker:
     scoring: Scoring | None = None
     archive: Archive | None = None
     now: Callable[[], int] = wall_clock
+    accept_lost_state: bool = False
+    pins: Mapping[str, str] = field(default_factory=dict)
+    """What the archive must agree with before the sink writes to it."""
     agents: list[Agent] = field(default_factory=list, init=False)
 
     async def run(self, stop: asyncio.Event) -> None:
         """Until `stop` is set. A failure in any part stops them all, with nothing committed past it."""
-        cluster = self.cluster
-        async with Publisher.open(cluster) as publisher, asyncio.TaskGroup() as group:
+        cluster, self.agents = self.cluster, []
+        async with MeteredPublisher.open(cluster) as publisher, asyncio.TaskGroup() as group:
             background: list[asyncio.Task[None]] = []
 
             def start(work: Coroutine[Any, Any, None]) -> None:
@@ -63,16 +69,22 @@ class Worker:
                 version = GraphVersion(cluster)
                 start(version.follow())
                 await version.known.wait()
-                self.agents.append(Agent(cluster, Sequencer(cluster, publisher, version, self.key, self.now)))
+                sequencer = Sequencer(cluster, publisher, version, self.key, self.now)
+                self.agents.append(Agent(cluster, sequencer, publisher))
             if self.scoring:
                 engine = self.scoring.engine()
                 await self._publish_bundles(publisher, [*self.scoring.models, *self.scoring.shadows])
                 graph = GraphFollower(cluster, publisher, engine.models)
-                self.agents.append(scorer := Agent(cluster, Scorer(cluster, publisher, graph, engine)))
+                scorer = Scorer(cluster, publisher, graph, engine, self.scoring.max_open_operations).agent
+                self.agents.append(scorer)
                 start(graph.follow())
                 start(keep_time(cluster, publisher, scorer, engine, self.now))
             if self.archive:
-                self.agents.append(Agent(cluster, Sink(cluster, self.archive)))
+                self.agents.append(
+                    Agent(cluster, Sink(cluster, publisher, self.archive, self.pins), publisher)
+                )
+            for agent in self.agents:
+                agent.accept_lost_state = self.accept_lost_state
             await asyncio.wait([group.create_task(agent.run(stop)) for agent in self.agents])
             for task in background:
                 task.cancel()
