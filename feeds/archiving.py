@@ -43,10 +43,14 @@ class Archived:
 def archive_recordings(
     recordings: Iterable[Recording], archive: Archive, source: str, key: bytes, now: int
 ) -> Archived:
+    return archive_journals((recording.journal(source, key, now) for recording in recordings), archive)
+
+
+def archive_journals(operations: Iterable[list[Journalled]], archive: Archive) -> Archived:
     """A journal is never added to or replaced: scores that were made from it must stay reproducible."""
     result, column = Archived(), tables.journal.c
     query = select(column.operation_id, column.payload).order_by(column.operation_id, column.journal_offset)
-    for journals in _encoded(recordings, source, key, now):
+    for journals in _encoded(operations):
         with archive.engine.begin() as connection:
             held = defaultdict(list)
             for operation_id, payload in connection.execute(query.where(column.operation_id.in_(journals))):
@@ -65,15 +69,15 @@ def archive_recordings(
     return result
 
 
-def _encoded(recordings: Iterable[Recording], source: str, key: bytes, now: int) -> Iterator[_Encoded]:
+def _encoded(operations: Iterable[list[Journalled]]) -> Iterator[_Encoded]:
     journals: _Encoded = {}
     size = 0
-    for recording in recordings:
+    for journal in filter(None, operations):
+        operation_id = journal[0].entry.operation_id
         # An id that comes twice must meet its first journal in the archive.
-        if recording.operation_id in journals or len(journals) >= _BATCH_OPERATIONS or size >= _BATCH_BYTES:
+        if operation_id in journals or len(journals) >= _BATCH_OPERATIONS or size >= _BATCH_BYTES:
             yield journals
             journals, size = {}, 0
-        journal = recording.journal(source, key, now)
-        journals[recording.operation_id] = [(item, wire.encode(item.entry)) for item in journal]
-        size += recording.rows.nbytes
+        journals[operation_id] = [(item, wire.encode(item.entry)) for item in journal]
+        size += sum(len(payload) for _, payload in journals[operation_id])
     yield journals

@@ -35,6 +35,8 @@ class Intake:
     on_rejected: Callable[[Fault], object] | None = None
     rejected: int = 0
     first_rejections: list[Fault] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    """What was left unread or taken as it came, which may or may not be meant."""
 
     @classmethod
     @contextmanager
@@ -103,6 +105,11 @@ class Draft:
                 self.reject(place, error.message + (advice if low <= value <= high else ""))
         if (facts := his.PatientFacts(sex=sex, **fields)) != his.PatientFacts():
             self.add(facts, at, place)
+
+    def add_discharge(self, at: int, place: Place, *, died: bool) -> None:
+        self.add(his.Discharge(alive=not died), at, place)
+        if died:
+            self.add(his.Death(in_hospital=True), at, place)
 
     def reject(self, place: Place, cause: str) -> None:
         self.intake.reject(Fault(*place, cause))

@@ -162,10 +162,10 @@ def _follow_up(draft: Draft, start: int, outcome: _Outcome) -> None:
         return
     days = survival_days if died else stay_days
     left = start + max(OBSERVED + MINUTE, round(days * DAY) if days > 0 else 0)
-    draft.add(his.Discharge(alive=not died), left, place)
+    draft.add_discharge(left, place, died=bool(died))
     if died:
-        draft.add(his.Death(in_hospital=True), left, place)
-    elif survival_days == -1:  # the publishers found no record of a death
+        return
+    if survival_days == -1:  # the publishers found no record of a death
         draft.add(his.FollowUp(), start + 31 * DAY, place)
     elif start + survival_days * DAY > left:
         draft.add(his.Death(in_hospital=False), start + round(survival_days * DAY), place)

@@ -176,6 +176,4 @@ def _follow_up(draft: Draft, case: Case, start: int, left: int) -> None:
         ended = min(left + round(icu_days * DAY), discharged) if icu_days > 0 else discharged
         draft.add(his.IcuStay(24 * icu_days), ended, case.place)
     if not isnan(died):
-        draft.add(his.Discharge(alive=not died), discharged, case.place)
-        if died:
-            draft.add(his.Death(in_hospital=True), discharged, case.place)
+        draft.add_discharge(discharged, case.place, died=bool(died))

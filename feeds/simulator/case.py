@@ -91,8 +91,8 @@ def draw_plan(rng: Generator, minutes: float | None) -> tuple[Procedure, Timetab
     shrink = min(total / 70, 1)
     settling, preparing, emerging, leaving = rng.uniform([4, 9, 7, 3], [8, 16, 13, 6]) * shrink
     awake, in_recovery = total - leaving, total + rng.uniform(1, 3)
-    steps = settling, settling + preparing, awake - emerging, awake, total, in_recovery
-    return procedure, Timetable(*map(float, steps), in_recovery + rng.uniform(40, 60))
+    theatre = settling, settling + preparing, awake - emerging, awake, total
+    return procedure, Timetable(*map(float, (*theatre, in_recovery, in_recovery + rng.uniform(40, 60))))
 
 
 def draw_case(rng: Generator, procedure: Procedure, timetable: Timetable) -> Case:

@@ -100,12 +100,15 @@ class Table:
                 raise self._ambiguous(codes, unclear, cause, 'decimal = "." or decimal = ","')
         return self._column(name, texts, codes, _chosen(readings, mark), "is not a number")
 
-    def times(self, name: str, zone: str | None, *, end_of_day: bool = False) -> Column:
-        """Milliseconds in UTC. `zone` is for cells that give no offset.
+    def times(self, name: str | tuple[str, str], zone: str | None, *, end_of_day: bool = False) -> Column:
+        """Milliseconds in UTC. `zone` is for cells that give no offset. Two names are a date and a time.
 
         A date with no time is a fault, or with `end_of_day` the last moment by which it must have happened.
         """
-        cells = self._cells(name)
+        if isinstance(name, tuple):
+            cells, name = self._date_with_time(*name), " and ".join(name)
+        else:
+            cells = self._cells(name)
         if pa.types.is_timestamp(cells.type) and cells.type.tz:
             exact = cells.cast(pa.timestamp("ms", "UTC"), safe=False).cast(pa.int64())
             return Column(exact.to_numpy(zero_copy_only=False).astype(np.float64), [])
@@ -151,6 +154,12 @@ class Table:
             names = ", ".join(_shown(other) for other in self.names[:100] if other)
             raise InvalidInput("bad-table", f"{self.file} has no column {name!r}, only {names}")
         return self.columns[found[0]]
+
+    def _date_with_time(self, date: str, time: str) -> Any:
+        days, clocks = (self._cells(name).cast(pa.string()) for name in (date, time))
+        days = pc.replace_substring_regex(days, r"[T ]0?0:00(:00(\.0+)?)?$", "").fill_null("")
+        gap = pc.is_in(pc.utf8_lower(clocks), pa.array(sorted(self._gaps())))
+        return pc.binary_join_element_wise(days, pc.if_else(gap, None, clocks), " ")
 
     def _gaps(self) -> frozenset[str]:
         return MISSING | {word.lower() for word in self.dialect.missing}

@@ -1,0 +1,49 @@
+"""periop export"""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option, Typer
+
+from ..options import Database, Json, SettingsFile
+from ..selection import OperationIds, Procedures, Since, Theatres, Until, progress_bar, select
+
+app = Typer()
+
+
+class Format(StrEnum):
+    PARQUET = "parquet"
+    CSV = "csv"
+    AVRO = "avro"
+
+
+@app.command()
+def export(
+    folder: Annotated[Path, Argument(file_okay=False, help="A new or empty folder.")],
+    encoding: Annotated[Format, Option("--format", case_sensitive=False)] = Format.PARQUET,
+    since: Since = None,
+    until: Until = None,
+    theatres: Theatres = None,
+    procedures: Procedures = None,
+    operation_ids: OperationIds = None,
+    database: Database = None,
+    settings_file: SettingsFile = None,
+    as_json: Json = False,
+) -> None:
+    """Write operations as tables, with ids replaced and dates shifted for each patient."""
+    import json
+
+    from ...evaluation.provenance import source_of
+    from ...feeds.export import writing
+    from ..settings import Settings
+
+    archive = Settings.load(settings_file, database=database).archive()
+    operations = select(archive, since, until, theatres, procedures, operation_ids)
+    with progress_bar("Exporting", 2 * len(operations)) as progress:
+        done = writing.export(archive, operations, folder, encoding.value, source_of, progress)
+    if as_json:
+        print(json.dumps({"operations": done.operations, "rows": done.rows}))
+    else:
+        counts = ", ".join(f"{name} {count:,}" for name, count in done.rows.items())
+        print(f"{done.operations:,} operations written to {folder}; rows: {counts}")

@@ -1,0 +1,80 @@
+"""Tables to Parquet, CSV or Avro and back, a batch at a time."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import fastavro
+import pyarrow as pa
+import pyarrow.compute as pc
+from fastavro.write import Writer
+from pyarrow import csv, parquet
+
+from ..tabular.spreadsheet import as_text, from_text
+from .layout import INSTANT, Encoding
+
+_BATCH_ROWS = 20_000
+_AVRO_TYPES = {
+    pa.string(): "string", pa.int64(): "long", pa.float32(): "float", pa.float64(): "double",
+    pa.bool_(): "boolean", INSTANT: {"type": "long", "logicalType": "timestamp-millis"},
+}  # fmt: skip
+
+
+@contextmanager
+def table_writer(path: Path, schema: Any, encoding: Encoding) -> Iterator[Callable[[Any], None]]:
+    with path.open("xb") as file:
+        if encoding == "parquet":
+            with parquet.ParquetWriter(file, schema, compression="zstd") as writer:
+                yield writer.write_table
+        elif encoding == "csv":
+            with csv.CSVWriter(file, schema) as writer:
+                yield lambda table: writer.write_table(_each_text(table, as_text))
+        else:
+            fields = [{"name": f.name, "type": ["null", _AVRO_TYPES[f.type]]} for f in schema]
+            avro = Writer(file, {"type": "record", "name": path.stem, "fields": fields}, codec="deflate")
+
+            def write(table: Any) -> None:
+                for batch in table.cast(in_milliseconds(schema)).to_batches(_BATCH_ROWS):
+                    for row in batch.to_pylist():
+                        avro.write(row)
+
+            yield write
+            avro.flush()
+
+
+def table_batches(path: Path, schema: Any, encoding: Encoding) -> Iterator[Any]:
+    """With instants as integers."""
+    with path.open("rb") as file:
+        if encoding == "parquet":
+            batches = parquet.ParquetFile(file).iter_batches(_BATCH_ROWS)
+        elif encoding == "csv":
+            cells = csv.ConvertOptions(
+                column_types=schema,
+                null_values=[""],
+                strings_can_be_null=True,
+                quoted_strings_can_be_null=False,
+            )
+            lines = csv.ParseOptions(newlines_in_values=True)
+            read = csv.open_csv(file, csv.ReadOptions(use_threads=False), lines, cells)
+            batches = (_each_text(batch, from_text) for batch in read)
+        else:
+            rows = fastavro.reader(file)
+            chunks = iter(lambda: list(islice(rows, _BATCH_ROWS)), [])
+            batches = (pa.RecordBatch.from_pylist(chunk, schema) for chunk in chunks)
+        yield from (batch.cast(in_milliseconds(schema)) for batch in batches)
+
+
+def in_milliseconds(schema: Any) -> Any:
+    return pa.schema([field.with_type(pa.int64()) if field.type == INSTANT else field for field in schema])
+
+
+def _each_text(table: Any, change: Callable[[str], str]) -> Any:
+    for index, field in enumerate(table.schema):
+        if field.type == pa.string():
+            distinct = table[index].drop_null().unique()
+            changed = pa.array(map(change, distinct.to_pylist()), pa.string())
+            if changed != distinct:
+                table = table.set_column(index, field, changed.take(pc.index_in(table[index], distinct)))
+    return table

@@ -1,0 +1,70 @@
+"""The mapping file: which file holds which table, and what its columns, words and units mean."""
+
+from collections.abc import Iterator
+from zoneinfo import available_timezones
+
+from msgspec import Struct
+
+from ....schemas.his import Step
+from ....schemas.units import CHANNEL_LIMITS
+from ...tabular import Dialect
+
+STEPS = {step.lower(): step for step in Step if step is not Step.UNKNOWN}
+BOOKING_TEXTS = ("procedure", "location", "team", "anaesthesia", "position", "approach", "magnitude")
+MEASURES = ("age_years", "height_cm", "weight_kg")
+
+FIELDS = {
+    "cases": (
+        "operation_id", "patient_id", *STEPS, "bay", "scheduled_at", *MEASURES, "sex", *BOOKING_TEXTS,
+        "class", "incision_grade", "asa", "urgency",
+    ),
+    "vitals": ("operation_id", "time", "channel", "value", "unit", *CHANNEL_LIMITS),
+    "labs": ("operation_id", "patient_id", "time", "reported", "analyte", "value", "unit"),
+    "doses": ("operation_id", "time", "drug", "amount", "unit", "route"),
+    "fluids": ("operation_id", "time", "kind", "volume_ml"),
+    "pain": ("operation_id", "time", "score"),
+    "outcomes": ("operation_id", "icu_hours", "discharged", "died_in_hospital", "died", "last_seen_alive"),
+}  # fmt: skip
+OPEN_FIELDS = {"cases": ("has:", "measure:", "grade:", "lab:"), "vitals": ("other:",)}
+"""Followed by any name."""
+
+
+class Layout(Struct, frozen=True, forbid_unknown_fields=True):
+    """One table. A field that `columns` leaves out is read from the column of its own name, if any."""
+
+    file: str | None = None
+    """A pattern for its files' names. By default they start with the table's name."""
+    sheet: str | None = None
+    timezone: str | None = None
+    columns: dict[str, str | tuple[str, str]] = {}
+    """A time may come from two columns, date and time of day."""
+    values: dict[str, dict[str, str]] = {}
+    """By field, what each of the hospital's words stands for."""
+    units: dict[str, str] = {}
+    """By field, channel, analyte or drug, where no column gives the unit."""
+
+
+class Mapping(Struct, frozen=True, forbid_unknown_fields=True):
+    timezone: str | None = None
+    format: Dialect = Dialect()
+    cases: Layout | None = None
+    vitals: Layout | None = None
+    labs: Layout | None = None
+    doses: Layout | None = None
+    fluids: Layout | None = None
+    pain: Layout | None = None
+    outcomes: Layout | None = None
+
+    def __post_init__(self) -> None:
+        zones = {None, *available_timezones()}
+        for name, layout in self.layouts():
+            zone = layout.timezone or self.timezone
+            if zone not in zones:
+                raise ValueError(f"{zone!r} is not a time zone: name one such as Europe/London or UTC")
+            for field in (*layout.columns, *layout.values):
+                if field not in FIELDS[name] and not field.startswith(OPEN_FIELDS.get(name, ())):
+                    known = (*FIELDS[name], *(f"{prefix}NAME" for prefix in OPEN_FIELDS.get(name, ())))
+                    raise ValueError(f"[{name}] has no field {field}, only {', '.join(known)}")
+
+    def layouts(self) -> Iterator[tuple[str, Layout]]:
+        return ((name, getattr(self, name) or Layout()) for name in FIELDS)

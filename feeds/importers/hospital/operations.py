@@ -1,0 +1,44 @@
+"""All the tables together, as operations."""
+
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+
+from ....schemas.record import InvalidInput
+from ....streams.packing import Recording
+from ..intake import Intake
+from . import records
+from .cases import Operation, read_cases, read_outcomes
+from .mapping import Mapping
+from .sheet import Sheet, files_by_table
+
+_READERS: dict[str, Callable[[Sheet, dict[str, Operation]], None]] = {
+    "cases": read_cases,
+    "vitals": records.read_vitals,
+    "labs": records.read_labs,
+    "doses": records.read_doses,
+    "fluids": records.read_fluids,
+    "pain": records.read_pain,
+    "outcomes": lambda sheet, operations: read_outcomes(sheet, records.owners_of(sheet, operations)),
+}
+
+
+def read_hospital(paths: Iterable[Path], mapping: Mapping, intake: Intake) -> Iterator[Recording]:
+    """Every file is read before the first operation is given, so a refusal leaves nothing behind."""
+    files = files_by_table(paths, mapping, intake)
+    operations: dict[str, Operation] = {}
+    unread: dict[str, set[str]] = {}
+    for name, layout in mapping.layouts():
+        for file in files[name]:
+            sheet = Sheet(file, name, layout, mapping, intake)
+            _READERS[name](sheet, operations)
+            where = f"{file}, sheet {layout.sheet}" if layout.sheet else str(file)
+            unread[where] = unread.get(where, sheet.unread()) & sheet.unread()
+        if not operations:
+            cause = f": {intake.first_rejections[0]}" if intake.first_rejections else ""
+            raise InvalidInput("bad-table", f"{files[name][0]} has no case that can be read{cause}")
+    intake.notes += [
+        f"{f} has columns that were not read: {', '.join(sorted(c))}" for f, c in unread.items() if c
+    ]
+    for operation_id in sorted(operations, key=lambda key: (operations[key].began_at, key)):
+        operation = operations.pop(operation_id)
+        yield operation.draft.recording(operation.readings)

@@ -1,0 +1,184 @@
+"""One file's table under periop's field names. Every cell that cannot be read is rejected as it is met."""
+
+import re
+from collections.abc import Iterable, Iterator
+from fnmatch import fnmatchcase
+from math import nan
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from msgspec.structs import replace
+from numpy.typing import NDArray
+
+from ....models.inputs import Floats
+from ....schemas.checks import EARLIEST, MAX_CLOCK_LEAD
+from ....schemas.record import InvalidInput
+from ...measures import in_standard_unit
+from ...tabular import Column, read_table
+from ...tabular.cells import FLAGS, name_key
+from ..intake import Intake, Place
+from .mapping import FIELDS, OPEN_FIELDS, Layout, Mapping
+
+_WHOLE = re.compile(r"(?<=\d)\.0$")
+_ROUNDED = re.compile(r"\d[.,]\d+E\+\d+", re.IGNORECASE)
+
+
+class Sheet:
+    def __init__(self, path: Path, name: str, layout: Layout, mapping: Mapping, intake: Intake) -> None:
+        self.name, self.layout, self.intake = name, layout, intake
+        self.zone = layout.timezone or mapping.timezone
+        expected = [c for field in FIELDS[name] for c in _each(layout.columns.get(field, field))]
+        dialect = replace(mapping.format, sheet=layout.sheet or mapping.format.sheet)
+        self.table = read_table(path, expected, dialect)
+        taken = {name_key(column) for columns in layout.columns.values() for column in _each(columns)}
+        own = [field for field in FIELDS[name] if field in self.table]
+        own += [c.lower() for c in self.table.names if c.lower().startswith(OPEN_FIELDS.get(name, ()))]
+        self.columns = {field: field for field in own if name_key(field) not in taken} | layout.columns
+        self.faulty: set[int] = set()
+        """Rows that already have a rejection."""
+        self._read: set[str] = set()
+        intake.reject(*self.table.skipped)
+
+    def __contains__(self, field: str) -> bool:
+        return field in self.columns
+
+    def __len__(self) -> int:
+        return len(self.table)
+
+    def require(self, *fields: str) -> None:
+        """At least one of them."""
+        if not any(field in self for field in fields):
+            advice = f"name it under [{self.name}.columns] in the mapping"
+            raise InvalidInput(
+                "bad-table", f"{self.table.file} has no column for {' or '.join(fields)}: {advice}"
+            )
+
+    def unread(self) -> set[str]:
+        return {name for name in self.table.names if name and name_key(name) not in self._read}
+
+    def place(self, index: int) -> Place:
+        return self.table.file, int(self.table.rows[index])
+
+    def reject(self, indices: Iterable[int], cause: str) -> None:
+        for index in indices:
+            self.intake.reject(self.table.fault(index, cause))
+            self.faulty.add(int(self.table.rows[index]))
+
+    def reject_gaps(self, indices: Iterable[int], field: str) -> None:
+        self.reject([i for i in indices if self.table.rows[i] not in self.faulty], f"the row has no {field}")
+
+    def coded(self, field: str) -> tuple[list[str | None], NDArray[np.int32]]:
+        """The distinct texts, translated, and each row's place among them. `""` is one to leave out."""
+        if field not in self:
+            return [None], np.zeros(len(self), np.int32)
+        texts, codes = self.table.coded(self._column(field), verbatim=field in ("analyte", "unit"))
+        words = {word.casefold(): meaning for word, meaning in self.layout.values.get(field, {}).items()}
+        return [text and words.get(text.casefold(), text) for text in texts], codes
+
+    def texts(self, field: str) -> list[str | None]:
+        texts, codes = self.coded(field)
+        return [texts[code] for code in codes.tolist()]
+
+    def ids(self, field: str) -> tuple[list[str | None], NDArray[np.int32]]:
+        texts, codes = self.coded(field)
+        for code, text in enumerate(texts):
+            if text and _ROUNDED.fullmatch(text):
+                fault = self.table.fault(int((codes == code).argmax()), f"{field} {text} has lost digits")
+                raise InvalidInput("bad-cell", f"{fault}: export it again, without a spreadsheet in between")
+        return [text and _WHOLE.sub("", text) for text in texts], codes
+
+    def choices(self, field: str, meanings: dict[str, Any]) -> list[Any]:
+        """`meanings` is by `name_key`. None for a gap, or for another word."""
+        texts, codes = self.coded(field)
+        chosen = [meanings.get(name_key(_WHOLE.sub("", text))) if text else None for text in texts]
+        for code, text in enumerate(texts):
+            if text and chosen[code] is None:
+                advice = f"translate it under [{self.name}.values.{_quoted(field)}]"
+                self.reject(np.flatnonzero(codes == code), f"{field} {text[:40]!r} is not known: {advice}")
+        return [chosen[code] for code in codes.tolist()]
+
+    def flags(self, field: str) -> list[bool | None]:
+        return self.choices(field, {name_key(w): bool(flag) for w, flag in FLAGS.items() if w.isalnum()})
+
+    def numbers(self, field: str, wanted: NDArray[np.bool_] | None = None) -> Floats:
+        """Only the `wanted` rows need hold a number."""
+        if field not in self:
+            return np.full(len(self), nan)
+        values, faults = self.table.numbers(self._column(field))
+        if wanted is not None:
+            faults = [fault for fault in faults if wanted[self.table.rows.searchsorted(fault.row)]]
+        return self._accepted(Column(values, faults))
+
+    def measures(self, field: str) -> Floats:
+        """In the field's standard unit."""
+        values, unit = self.numbers(field), self.unit_of(field)
+        try:
+            return in_standard_unit(field, values, unit)
+        except InvalidInput as error:
+            raise InvalidInput("bad-setting", f"in [{self.name}.units], {error}") from None
+
+    def unit_of(self, name: str) -> str | None:
+        return next((u for key, u in self.layout.units.items() if name_key(key) == name_key(name)), None)
+
+    def times(self, field: str, *, end_of_day: bool = False) -> Floats:
+        if field not in self:
+            return np.full(len(self), nan)
+        self._read.update(map(name_key, _each(self.columns[field])))
+        times = self._accepted(self.table.times(self.columns[field], self.zone, end_of_day=end_of_day))
+        impossible = (times < EARLIEST) | (times > self.intake.now + MAX_CLOCK_LEAD)
+        self.reject(np.flatnonzero(impossible), f"{field} is in the future, or before 1970")
+        return np.where(impossible, nan, times)
+
+    def _column(self, field: str) -> str:
+        column = self.columns[field]
+        if not isinstance(column, str):
+            raise InvalidInput(
+                "bad-setting", f"[{self.name}.columns] gives {field} two columns: only a time can"
+            )
+        self._read.add(name_key(column))
+        return column
+
+    def _accepted(self, column: Column) -> Floats:
+        self.intake.reject(*column.faults)
+        self.faulty.update(fault.row for fault in column.faults)
+        return column.values
+
+
+def files_by_table(paths: Iterable[Path], mapping: Mapping, intake: Intake) -> dict[str, list[Path]]:
+    named = {path.resolve(): path for path in paths}
+    files = {file.resolve(): file for path in named.values() for file in _files(path)}
+    found = {}
+    for name, layout in mapping.layouts():
+        pattern = (layout.file or f"{name}*").lower()
+        found[name] = [file for file in files.values() if fnmatchcase(file.name.lower(), pattern)]
+        if name == "cases" and not found[name]:
+            raise InvalidInput(
+                "bad-file", f"no file is named {pattern}: set file under [cases] in the mapping"
+            )
+        if getattr(mapping, name) and not found[name]:
+            # An operation cannot be added to later, so it must not be archived without one of its tables.
+            raise InvalidInput("bad-file", f"the mapping has [{name}], but no file is named {pattern}")
+    for key, file in files.items():
+        if not any(file in matched for matched in found.values()):
+            if key in named:
+                raise InvalidInput("bad-file", f"{file} is none of the tables: set its file in the mapping")
+            intake.notes.append(f"{file} was not read: it is none of the tables")
+    return found
+
+
+def _files(path: Path) -> Iterator[Path]:
+    if not path.is_dir():
+        yield path
+        return
+    for file in sorted(path.iterdir()):
+        if file.is_file() and file.suffix.lower() != ".toml" and not file.name.startswith((".", "~$")):
+            yield file
+
+
+def _each(columns: str | tuple[str, str]) -> tuple[str, ...]:
+    return (columns,) if isinstance(columns, str) else columns
+
+
+def _quoted(field: str) -> str:
+    return f'"{field}"' if ":" in field else field
