@@ -15,7 +15,7 @@ from . import words
 SHOWN_FOR = 12 * HOUR
 """After its newest data, for an operation with no alert that nobody closes."""
 OVERDUE_AFTER = 15 * MINUTE
-"""A score that follows the monitor is no longer shown as current after this."""
+"""A score that follows the monitor is no longer shown as current after this, or after two wider bins."""
 LATE_AFTER = 6 * MINUTE
 """More than a bin, because without the archive only scores tell the data's age."""
 TREND_OVER = 15 * MINUTE
@@ -45,7 +45,10 @@ class Series:
 
     newest: RiskEvent
     points: list[Point] = field(default_factory=list)
-    follows_monitor: bool = False
+    bin_closed_at: int | None = None
+    """None for a bundle that does not follow the monitor."""
+    bin_ms: int | None = None
+    """The shortest step seen from one closed bin to another."""
 
     def add(self, score: RiskEvent) -> None:
         point = Point(score.sequence, score.event_time, score.probability, score.bundle)
@@ -54,7 +57,10 @@ class Series:
             del self.points[:-_POINTS]
         if score.sequence >= self.newest.sequence:
             self.newest = score
-        self.follows_monitor |= score.trigger is Trigger.BIN_CLOSED
+        if score.trigger is Trigger.BIN_CLOSED:
+            if step := abs(score.event_time - (self.bin_closed_at or score.event_time)):
+                self.bin_ms = min(step, self.bin_ms or step)
+            self.bin_closed_at = score.event_time
 
     @property
     def trend(self) -> Trend | None:
@@ -131,8 +137,8 @@ class Case:
 
     def overdue(self, series: Series, now: int) -> bool:
         """The next score should have come by now, so this one must not pass for current."""
-        expected = series.follows_monitor and self.phase in MONITORED
-        return expected and now - series.newest.event_time > OVERDUE_AFTER
+        expected = series.bin_closed_at is not None and self.phase in MONITORED
+        return expected and now - series.newest.event_time > max(OVERDUE_AFTER, 2 * (series.bin_ms or 0))
 
 
 class Suite:

@@ -1,6 +1,6 @@
 """How events read to a person, the same in the terminal, on the board and in FHIR."""
 
-from ..schemas.outputs import MONITOR, AlertCause, AlertEvent, AlertState, NoScore
+from ..schemas.outputs import MONITOR, AlertCause, AlertEvent, AlertState, Contribution, NoScore
 from ..schemas.phases import Phase
 from ..schemas.record import DAY, HOUR, MINUTE, SECOND
 
@@ -49,8 +49,16 @@ def factor(name: str) -> str:
     """An input's name, such as `lab:albumin` or `classes=thoracic`."""
     fact, _, level = name.partition("=")
     kind, _, bare = fact.rpartition(":")
-    text = _FACTORS.get(bare) or plain(bare) + (" given" if kind == "dose" else "")
+    text = _FACTORS.get(bare) or plain(bare) + (" dose" if kind == "dose" else "")
     return f"{text}: {level.replace('_', ' ')}" if level else text
+
+
+def contribution(part: Contribution) -> str:
+    """What the model saw of a factor."""
+    if part.value is None:
+        return "not known"
+    yes_or_no = part.factor.startswith(("has:", "emergency")) or "=" in part.factor
+    return {"0": "no", "1": "yes"}.get(part.value, part.value) if yes_or_no else part.value
 
 
 def percent(probability: float) -> str:

@@ -86,11 +86,7 @@ class Subscription(Generic[E]):
         return self
 
     async def __anext__(self) -> Delivery[E]:
-        if done := self._handed_out:
-            self._handed_out = None
-            self._pass(done)
-            if isinstance(done.event, AlertEvent):
-                await self.commit()
+        await self.acknowledge()
         while True:
             while not self._queue:
                 await self.commit()
@@ -105,6 +101,14 @@ class Subscription(Generic[E]):
                 self._handed_out = self._queue.popleft()
                 return self._delivery(event)
             self._pass(self._queue.popleft())
+
+    async def acknowledge(self) -> None:
+        """Count the last delivery as handled now, as before leaving the loop."""
+        if done := self._handed_out:
+            self._handed_out = None
+            self._pass(done)
+            if isinstance(done.event, AlertEvent):  # scores are committed a batch at a time
+                await self.commit()
 
     async def commit(self) -> None:
         """Tell Kafka what has been acknowledged so far."""
@@ -191,6 +195,8 @@ async def subscribe(
     """
     if not kinds or (group is not None and since is not None):
         raise ValueError("name AlertEvent, RiskEvent or both, and at most one of group and since")
+    if group in map(cluster.group, cluster.topics.read_by()):
+        raise InvalidInput("bad-setting", f"the group {group} is the workers' own: choose another name")
     names = cluster.topics
     published: dict[str, type[Event]] = {
         names.alerts: AlertEvent,

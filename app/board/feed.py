@@ -22,7 +22,7 @@ from ..errors import explain
 from ..following import LOST_AFTER_S, Follower
 from ..suite import SHOWN_FOR, Suite
 
-POLL_S = 2
+POLL_S = 1
 
 log = logging.getLogger(__name__)
 

@@ -115,6 +115,9 @@ class Timeline:
     def _risk(self, risk: Risk) -> Lane:
         # A moment that was scored again shows its newest score.
         readings = sorted({score.event_time: score.probability for score in risk.scores}.items())
+        del readings[
+            : max(sum(at <= self._time.low for at, _ in readings) - 1, 0)
+        ]  # one enters from the left
         highest = max([p for _, p in readings if p is not None] + [risk.threshold or 0])
         top = 1 if risk.outcome == "pain" else next((top for top in _RISK_TOPS if top >= highest * 1.1), 1)
         scale = Scale(0, top)

@@ -1,0 +1,18 @@
+"""periop asyncapi"""
+
+from typer import Typer
+
+from ..options import Broker, SettingsFile
+
+app = Typer()
+
+
+@app.command()
+def asyncapi(broker: Broker = None, settings_file: SettingsFile = None) -> None:
+    """Print the AsyncAPI document for this installation's topics, as JSON."""
+    import json
+
+    from ..asyncapi import document
+    from ..settings import Settings
+
+    print(json.dumps(document(Settings.load(settings_file, broker=broker).cluster()), indent=2))
