@@ -14,6 +14,7 @@ from ..streams.cluster import Cluster, Topics
 if TYPE_CHECKING:
     from ..storage.archive import Archive
     from ..streams.engine import EngineSettings
+    from ..streams.matching import MatchingSettings
 
 T = TypeVar("T")
 
@@ -30,7 +31,9 @@ class Settings(BaseSettings):
     topics: dict[str, str] = {}
     database: SecretStr | None = None
     pseudonym_key: SecretStr | None = None
+    board_password: SecretStr | None = None
     engine: dict[str, Any] = {}
+    matching: dict[str, Any] = {}
 
     @classmethod
     def settings_customise_sources(
@@ -86,10 +89,18 @@ class Settings(BaseSettings):
     def engine_settings(self) -> "EngineSettings":
         from ..streams.engine import EngineSettings
 
+        return self._table("engine", EngineSettings)
+
+    def matching_settings(self) -> "MatchingSettings":
+        from ..streams.matching import MatchingSettings
+
+        return self._table("matching", MatchingSettings)
+
+    def _table(self, name: str, kind: type[T]) -> T:
         try:
-            return msgspec.convert(self.engine, EngineSettings, strict=False)
+            return msgspec.convert(getattr(self, name), kind, strict=False)
         except msgspec.ValidationError as error:
-            raise InvalidInput("bad-setting", f"[engine]: {error}") from None
+            raise InvalidInput("bad-setting", f"[{name}]: {error}") from None
 
 
 def read_toml(file: Path, kind: type[T]) -> T:

@@ -17,6 +17,7 @@ from .his import HisEvent
 from .journal import JournalEntry
 from .outputs import AlertEvent, BundleCopy, GraphNode, Notice, RiskEvent, SetupEvent
 from .record import Record
+from .unmatched import Unmatched
 from .vitals import VitalsSample
 
 FOLDER = Path(__file__).parent / "avro"
@@ -25,6 +26,7 @@ CONTRACTS: dict[type[Record], int] = {
     VitalsSample: 1,
     HisEvent: 1,
     JournalEntry: 1,
+    Unmatched: 1,
     RiskEvent: 1,
     AlertEvent: 1,
     Notice: 1,

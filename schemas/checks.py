@@ -27,6 +27,13 @@ EARLIEST = 0
 MAX_CLOCK_LEAD = 5 * MINUTE
 """Below the allowed lateness, so that a fast clock cannot make an operation's other samples late."""
 
+MAX_REVISION = 2**62
+HASHED = "hashed:"
+"""Marks a patient id in a dead letter from matching, so that sending it again does not hash it twice."""
+PRIVATE_ID = "private:"
+"""An event id that starts so was derived from a patient's id, and is hashed as that is."""
+
+_HASHED_ID = re.compile(HASHED + "([0-9a-f]{32})")
 _CONTROL = re.compile(r"[\x00-\x1f\x7f]")
 
 
@@ -55,6 +62,8 @@ def channel_name(text: str) -> str:
 
 
 def pseudonym(patient_id: str, key: bytes) -> str:
+    if hashed := _HASHED_ID.fullmatch(patient_id):
+        return hashed[1]
     return hmac.digest(key, patient_id.encode(), "sha256")[:16].hex()
 
 
@@ -65,8 +74,10 @@ def checked(event: his.HisEvent, now: int, key: bytes) -> his.HisEvent:
         raise InvalidInput(
             "bad-event", f"a HIS event needs exactly one known kind of fact, not {len(bodies)}"
         )
-    if event.operation_id is None and event.patient_id is None:
+    if event.operation_id is None and event.patient_id is None and not event.revision:
         raise InvalidInput("no-operation", "the event names neither an operation nor a patient")
+    if not 0 <= event.revision <= MAX_REVISION:
+        raise InvalidInput("bad-event", f"revision is {event.revision}, outside 0 to 2^62")
     for field in ("event_id", "operation_id", "patient_id"):
         if (text := getattr(event, field)) is not None:
             check_id(field, text)
@@ -75,7 +86,8 @@ def checked(event: his.HisEvent, now: int, key: bytes) -> his.HisEvent:
     field = his.BODY_FIELDS[type(bodies[0])]
     _check_sizes(field, msgspec.to_builtins(bodies[0]))
     patient_id = event.patient_id and pseudonym(event.patient_id, key)
-    return replace(event, patient_id=patient_id, **{field: _standard(bodies[0], key)})
+    event_id = pseudonym(event.event_id, key) if event.event_id.startswith(PRIVATE_ID) else event.event_id
+    return replace(event, event_id=event_id, patient_id=patient_id, **{field: _standard(bodies[0], key)})
 
 
 def _check_sizes(field: str, value: Any) -> None:

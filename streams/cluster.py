@@ -21,7 +21,11 @@ class Topics:
     graph: str
     """One partition, so that an offset is a version."""
     unmatched: str
-    """Checked inputs that name no operation, on their way to one."""
+    """Checked inputs that name no operation, on their way to one. One partition."""
+    matching: str
+    """The matcher's checkpoints. One partition, compacted."""
+    pins: str
+    """What must never change under the stored state: the journal's identity, the key's fingerprint."""
     dead_letters: str
 
     @classmethod
@@ -30,10 +34,11 @@ class Topics:
         return cls(**defaults | names)
 
     def read_by(self) -> dict[str, tuple[str, ...]]:
-        """What each role consumes, in the order that records flow."""
+        """What each stage consumes, in the order that records flow."""
         outputs = self.pain_risk, self.surgical_risk, self.alerts, self.audit, self.graph, self.dead_letters
         return {
             "sequencer": (self.vitals, self.his),
+            "matcher": (self.unmatched,),
             "scorer": (self.journal,),
             "sink": (self.journal, *outputs),
         }

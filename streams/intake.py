@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache, partial
 from operator import itemgetter
 
 import numpy as np
@@ -17,10 +18,12 @@ from ..schemas.checks import (
     check_id,
     check_time,
     checked,
+    pseudonym,
 )
 from ..schemas.his import HisEvent
 from ..schemas.journal import Fact, Rows, row_type
 from ..schemas.record import InvalidInput
+from ..schemas.unmatched import Source
 from ..schemas.vitals import CHANNELS, VitalsSample
 
 Refuse = Callable[[ConsumerRecord, InvalidInput], None]
@@ -35,6 +38,7 @@ class VitalsRun:
 
     rows: Rows
     operation_ids: Objects
+    """Each sample's operation id or, if it has none, its `Source`."""
     others: Objects
     """Each sample's extra channels by name, or None."""
 
@@ -78,10 +82,11 @@ Run = VitalsRun | FactRun
 
 
 def read_vitals(
-    records: Sequence[ConsumerRecord], framing: wire.Framing, now: int, refuse: Refuse
+    records: Sequence[ConsumerRecord], framing: wire.Framing, now: int, key: bytes, refuse: Refuse
 ) -> VitalsRun:
     times, offsets, values, operation_ids, others = [], [], [], [], []
     known_ids: set[str] = set()
+    source = cache(partial(_source, key))
     for record in records:
         try:
             kind, sample = wire.decode_fields(_payload(record), framing)
@@ -91,7 +96,10 @@ def read_vitals(
             if not EARLIEST <= at <= now + MAX_CLOCK_LEAD:
                 check_time("observed_at", at, now)
             if operation_id not in known_ids:
-                known_ids.add(check_id("operation_id", _named(operation_id)))
+                if operation_id:
+                    known_ids.add(check_id("operation_id", operation_id))
+                else:
+                    operation_id = source(sample["location"], sample["patient_id"], sample["device_id"])
             others.append(_extra_channels(other) if other else None)
         except InvalidInput as fault:
             refuse(record, fault)
@@ -113,7 +121,6 @@ def read_facts(
     for record in records:
         try:
             event = checked(wire.decode(_payload(record), HisEvent, framing), now, key)
-            _named(event.operation_id)
         except InvalidInput as fault:
             refuse(record, fault)
         else:
@@ -130,10 +137,12 @@ def _payload(record: ConsumerRecord) -> bytes:
     return value
 
 
-def _named(operation_id: str | None) -> str:
-    if operation_id is None:
-        raise InvalidInput("no-operation", "the input names no operation")
-    return operation_id
+def _source(key: bytes, *given: str | None) -> Source:
+    fields = zip(Source.__struct_fields__, given, strict=True)
+    location, patient, device = (check_id(f, text) if text and text.strip() else None for f, text in fields)
+    if not (location or patient):
+        raise InvalidInput("no-operation", "the sample names no operation, location or patient")
+    return Source(location, patient and pseudonym(patient, key), device)
 
 
 def _extra_channels(other: dict[str, float]) -> dict[str, float]:

@@ -1,4 +1,7 @@
-"""The sequencer: checks each input and appends it to the journal under its operation's key."""
+"""The sequencer: checks each input and appends it to the journal under its operation's key.
+
+What names no operation goes on to matching.
+"""
 
 import time
 from collections import defaultdict
@@ -13,16 +16,21 @@ from ..schemas.checks import MAX_EXTRA_CHANNELS
 from ..schemas.dead_letters import DeadLetter
 from ..schemas.journal import Fact, JournalEntry, Rows, Samples, row_type
 from ..schemas.record import InvalidInput
+from ..schemas.unmatched import Source
 from ..schemas.vitals import CHANNELS
 from .agent import Arrived
 from .cluster import Cluster
 from .graph import GraphVersion
 from .intake import FactRun, Objects, Run, VitalsRun, read_facts, read_vitals
+from .matching.forwarding import forwarded
 from .merge import Merge
 from .packing import interleave
 from .publisher import Message, Publisher
 
-_NO_ROWS = np.empty(0, row_type())
+Packed = tuple[Rows, tuple[str, ...]]
+"""Rows and their extra channels."""
+
+_NO_SAMPLES: list[Packed] = [(np.empty(0, row_type()), ())]
 
 
 class Sequencer:
@@ -54,12 +62,11 @@ class Sequencer:
         for tp, (records, behind) in arrived.items():
             run: Run | None = None
             if records and tp.topic == self._names.vitals:
-                run = read_vitals(records, self._framing, now, refuse)
+                run = read_vitals(records, self._framing, now, self._key, refuse)
             elif records:
                 run = read_facts(records, self._framing, now, self._key, refuse)
             self._merge.add(tp, run, behind=behind, now_s=now_s)
-        for entry in self._entries(self._merge.release(now_s), now):
-            messages.append(Message(self._names.journal, entry.operation_id.encode(), wire.encode(entry)))
+        messages += self._messages(self._merge.release(now_s), now)
         await self._publisher.deliver(messages)
 
     async def flush(self) -> None:
@@ -71,16 +78,33 @@ class Sequencer:
     def full(self) -> Collection[TopicPartition]:
         return self._merge.full()
 
-    def _entries(self, runs: Sequence[Run], now: int) -> Iterator[JournalEntry]:
-        facts: dict[str, list[Fact]] = defaultdict(list)
+    def _messages(self, runs: Sequence[Run], now: int) -> Iterator[Message]:
         arrived = chain.from_iterable(run.facts for run in runs if isinstance(run, FactRun))
-        for fact in sorted(arrived, key=lambda fact: fact.event.known_at):
-            facts[fact.event.operation_id or ""].append(fact)
-        samples = _by_operation([run for run in runs if isinstance(run, VitalsRun)])
+        facts = sorted(arrived, key=lambda fact: fact.event.known_at)
+        named: dict[str, list[Packed]] = {}
+        sourced = []
+        for owner, (rows, others) in _by_operation([r for r in runs if isinstance(r, VitalsRun)]).items():
+            packs: list[Packed] = [(rows, ())] if others is None else list(_widened(rows, others))
+            if isinstance(owner, str):
+                named[owner] = packs
+            else:
+                sourced += [(owner, *pack) for pack in packs]
+        for entry in self._entries(named, facts, now):
+            yield Message(self._names.journal, entry.operation_id.encode(), wire.encode(entry))
+        # Matching sees every fact: any of them may identify a patient, or be corrected without its operation.
+        for record in forwarded(self._names.vitals, facts, sourced, now, self._graph.version):
+            yield Message(self._names.unmatched, None, wire.encode(record), 0)
+
+    def _entries(
+        self, samples: dict[str, list[Packed]], arrived: Sequence[Fact], now: int
+    ) -> Iterator[JournalEntry]:
+        facts: dict[str, list[Fact]] = defaultdict(list)
+        for fact in arrived:
+            if fact.event.operation_id is not None:
+                facts[fact.event.operation_id].append(fact)
         version, topic = self._graph.version, self._names.vitals
         for operation_id in samples | facts:
-            rows, others = samples.get(operation_id, (_NO_ROWS, None))
-            packs = [(rows, ())] if others is None else list(_widened(rows, others))
+            packs = samples.get(operation_id, _NO_SAMPLES)
             for i, (rows, extra) in enumerate(packs, 1):
                 for part in interleave(
                     topic, rows, extra, facts.get(operation_id, ()) if i == len(packs) else ()
@@ -91,8 +115,8 @@ class Sequencer:
                         yield JournalEntry(operation_id, now, None, part, version)
 
 
-def _by_operation(runs: Sequence[VitalsRun]) -> dict[str, tuple[Rows, Objects | None]]:
-    """Each operation's rows in time order, and their extra channels if there are any."""
+def _by_operation(runs: Sequence[VitalsRun]) -> dict[str | Source, tuple[Rows, Objects | None]]:
+    """Each operation's or source's rows in time order, and their extra channels if there are any."""
     if not runs:
         return {}
     rows = np.concatenate([run.rows for run in runs])
@@ -110,7 +134,7 @@ def _by_operation(runs: Sequence[VitalsRun]) -> dict[str, tuple[Rows, Objects | 
     }
 
 
-def _widened(rows: Rows, others: Objects) -> Iterator[tuple[Rows, tuple[str, ...]]]:
+def _widened(rows: Rows, others: Objects) -> Iterator[Packed]:
     """The rows with a column for each extra channel, split up if they name too many between them."""
     names = tuple(sorted({name for other in others if other for name in other}))
     if len(names) > MAX_EXTRA_CHANNELS:

@@ -1,0 +1,32 @@
+"""Checked inputs on their way to matching. Patient ids in them are already hashed."""
+
+from typing import Annotated
+
+from .journal import Fact, Samples
+from .record import Instant, Record, doc
+
+
+class Source(Record, frozen=True):
+    """What a sample without an operation id says about where it came from."""
+
+    location: str | None = None
+    patient_id: str | None = None
+    device_id: str | None = None
+
+
+class Pack(Record, frozen=True):
+    """One source's samples, in time order."""
+
+    source: Source
+    samples: Samples
+
+
+class Unmatched(Record, frozen=True):
+    """HIS events, and samples that name no operation. With neither, it only says that time has passed."""
+
+    received_at: Annotated[Instant, doc("Wall-clock time.")]
+    facts: Annotated[
+        tuple[Fact, ...], doc("One that names its operation is a copy of a journalled one.")
+    ] = ()
+    packs: tuple[Pack, ...] = ()
+    graph_version: int = 0

@@ -1,0 +1,57 @@
+"""The sequencer's side of matching: packing what it forwards into records of a safe size."""
+
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+
+import msgspec
+import numpy as np
+
+from ...schemas.journal import Fact, Rows, Samples
+from ...schemas.unmatched import Pack, Source, Unmatched
+from ..engine.chart import NEVER
+from ..packing import MAX_ENTRY_BYTES
+
+SLICE_SAMPLES = 3_000
+MAX_RECORD_BYTES = 500_000
+
+Sourced = tuple[Source, Rows, tuple[str, ...]]
+"""Rows in time order, and their extra channels."""
+
+
+def forwarded(
+    topic: str, facts: Sequence[Fact], sourced: Sequence[Sourced], now: int, graph_version: int
+) -> Iterator[Unmatched]:
+    """Facts go first: the more of the chart is known, the fewer samples have to be moved later."""
+    parts: list[Fact | Pack] = []
+    size = 0
+
+    def record() -> Unmatched:
+        packs = tuple(part for part in parts if isinstance(part, Pack))
+        return Unmatched(now, tuple(part for part in parts if isinstance(part, Fact)), packs, graph_version)
+
+    groups: list[Sequence[Fact | Pack]] = [facts, *_slices(topic, sourced)]
+    for group in groups:
+        sizes = [len(msgspec.msgpack.encode(part)) for part in group]
+        for i, part in enumerate(group):
+            if parts and size + (sizes[i] if i else sum(sizes)) > MAX_RECORD_BYTES:
+                yield record()
+                parts, size = [], 0
+            parts.append(part)
+            size += sizes[i]
+    if parts:
+        yield record()
+
+
+def _slices(topic: str, sourced: Sequence[Sourced]) -> Iterator[list[Pack]]:
+    """Cut by time, not by source, so that two devices on one patient stay in step."""
+    if not sourced:
+        return
+    times = np.sort(np.concatenate([rows["at"] for _, rows, _ in sourced]))
+    for start, end in pairwise([*times[::SLICE_SAMPLES].tolist(), NEVER]):
+        packs = []
+        for source, rows, extra in sourced:
+            first, last = rows["at"].searchsorted([start, end])
+            size = MAX_ENTRY_BYTES // rows.itemsize
+            for i in range(first, last, size):
+                packs.append(Pack(source, Samples.of(topic, rows[i : min(i + size, last)], extra)))
+        yield packs

@@ -1,0 +1,131 @@
+"""The sequencer, the matcher and the engine, joined by lists instead of Kafka."""
+
+import asyncio
+from collections import Counter, defaultdict
+from itertools import count
+from types import SimpleNamespace
+
+import numpy as np
+from aiokafka import TopicPartition
+
+from periop.schemas import his, wire
+from periop.schemas.journal import Journalled
+from periop.schemas.record import MINUTE
+from periop.schemas.unmatched import Unmatched
+from periop.schemas.vitals import CHANNELS, VitalsSample
+from periop.streams.agent import Arrived
+from periop.streams.cluster import Cluster
+from periop.streams.engine import Engine, EngineSettings
+from periop.streams.engine.chart import standing
+from periop.streams.matching import Matcher
+from periop.streams.publisher import input_message
+from periop.streams.sequencer import Sequencer
+from theatre import KEY, T0, Probe, event, minute, risks
+
+HEART_RATE = CHANNELS.index("heart_rate")
+
+
+def monitor(from_min, to_min, location="OR-1", patient=None, rate=70):
+    patient_id = patient and f"patient {patient}"
+    halves = range(2 * from_min, 2 * to_min)
+    return [VitalsSample(minute(i / 2), None, patient_id, location, heart_rate=rate) for i in halves]
+
+
+def step(operation, name, at_min, location=None, patient=None, **envelope):
+    body, patient_id = his.Milestone(his.Step[name], location), f"patient {patient or operation}"
+    return event(body, at_min, f"{operation}-{name}", operation, patient_id=patient_id, **envelope)
+
+
+def of_patient(patient, body, at_min, event_id, **envelope):
+    return event(body, at_min, event_id, None, patient_id=f"patient {patient}", **envelope)
+
+
+class Ward:
+    def __init__(self, settings=None, lateness_s=600):
+        self.cluster, self.now = Cluster(""), minute(10_000)
+        self.matcher = Matcher(settings)
+        self.engine = Engine([Probe()], settings=EngineSettings(allowed_lateness_s=lateness_s))
+        self.log, self.journal, self.refusals, self.outputs = [], [], [], []
+        self._offsets = defaultdict(count)
+        self._sequencer = Sequencer(self.cluster, self, SimpleNamespace(version=0), KEY, lambda: self.now)
+
+    def send(self, *records):
+        """As one poll."""
+        polled = defaultdict(list)
+        for topic, key, value, *_ in (input_message(self.cluster, record) for record in records):
+            where = {"topic": topic, "partition": 0, "offset": next(self._offsets[topic]), "headers": ()}
+            polled[TopicPartition(topic, 0)].append(SimpleNamespace(key=key, value=value, **where))
+
+        async def poll():
+            await self._sequencer.assigned(polled)
+            await self._sequencer.handle({tp: Arrived(got, behind=False) for tp, got in polled.items()})
+
+        asyncio.run(poll())
+        return self
+
+    def wait(self, duration):
+        until = self.now + duration
+        while (due := self.matcher.tick_due_at()) <= until:
+            self.now = max(due, self.now)
+            self._match(Unmatched(self.now))
+        self.now = until
+        return self
+
+    async def deliver(self, messages):
+        for message in messages:
+            assert message.topic != self.cluster.topics.dead_letters, message.headers
+            assert len(message.value) < 1_000_000
+            record = wire.decode_any(message.value)
+            (self._match if isinstance(record, Unmatched) else self._score)(record)
+
+    def _match(self, record):
+        entries, refusals = self.matcher.fold(len(self.log), record)
+        self.log.append(record)
+        self.refusals += refusals
+        for entry in entries:
+            self._score(entry)
+
+    def _score(self, entry):
+        if self.engine:
+            self.outputs += self.engine.fold([Journalled(len(self.journal), entry)])
+            self.journal.append(entry)
+
+    def _monitor(self, name):
+        held = self.engine.operations[name].monitor
+        held.tidy()
+        return held
+
+    def minutes(self, name):
+        """Those that the operation has readings for."""
+        return ((self._monitor(name).minutes - T0) // MINUTE).tolist()
+
+    def rates(self, name):
+        return set(self._monitor(name).medians[:, HEART_RATE].tolist())
+
+    def ever(self, name):
+        """Every heart rate that was journalled for it, taken back or not."""
+        packs = (e.samples for e in self.journal if e.operation_id == name and e.samples)
+        return {rate for samples in packs for rate in samples.rows["values"][:, HEART_RATE].tolist()}
+
+    def _standing(self, name):
+        return standing(self.engine.operations[name].status.events.values())
+
+    def events(self, name):
+        return {e.event_id for e in self._standing(name)}
+
+    def refused(self):
+        return Counter(refusal.reason for refusal in self.refusals)
+
+    def outcome(self):
+        """All that a score could depend on."""
+        return {
+            name: (
+                self.minutes(name),
+                np.nan_to_num(self._monitor(name).medians, nan=-1).tolist(),
+                [(e.event_id, e.occurred_at, e.body) for e in self._standing(name)],
+            )
+            for name in self.engine.operations
+        }
+
+    def last_scores(self):
+        return {e.operation_id: (e.probability, e.reason) for e in risks(self.outputs)}
