@@ -12,7 +12,6 @@ from dataclasses import replace
 import aiohttp
 import numpy as np
 import pytest
-from published import alert, announce, score
 from sqlalchemy import text
 
 from periop.app.board import serve_board
@@ -27,6 +26,7 @@ from periop.storage.archive import Archive
 from periop.storage.writes import Batch
 from periop.streams.engine import Engine
 from services import free_port
+from services.published import alert, announce, score
 from theatre import HeartRate, clock, event, facts, minute, numbered, step, vitals
 
 PASSWORD = "a pässword for the tests"

@@ -5,13 +5,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from playwright.sync_api import expect
-from published import alert, announce, score
 
 from periop.schemas import his
 from periop.storage.archive import Archive
 from periop.storage.writes import Batch
 from services import Unavailable, free_port
 from services.board import chromium, serving
+from services.published import alert, announce, score
 from services.workers import environment
 from theatre import facts, numbered
 

@@ -9,7 +9,6 @@ from io import StringIO
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from published import alert, announce, score
 from rich.console import Console
 from typer.testing import CliRunner
 from validators import faults
@@ -22,6 +21,7 @@ from periop.app.watching import Filter
 from periop.schemas.outputs import AlertCause, Contribution, NoScore, Provenance, Trigger
 from periop.schemas.phases import Phase
 from periop.schemas.record import DAY
+from services.published import alert, announce, score
 from services.workers import PERIOP, environment
 from theatre import minute
 

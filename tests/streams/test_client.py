@@ -9,13 +9,13 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from published import alert, announce, score
 
 from periop.schemas.outputs import AlertEvent, RiskEvent
 from periop.schemas.record import HOUR, InvalidInput
 from periop.streams.client import subscribe, wall_clock
 from periop.streams.publisher import Message
 from services import wait_until
+from services.published import alert, announce, score
 from services.workers import environment
 
 KILLABLE = """

@@ -16,7 +16,8 @@ from periop.schemas.outputs import (
 from periop.schemas.phases import Phase
 from periop.streams.client import wall_clock
 from periop.streams.publisher import Message
-from services.workers import publish
+
+from .workers import publish
 
 
 def score(offset, probability=0.3, operation="op", outcome="pain", **changes):
