@@ -11,6 +11,8 @@ from ..schemas.journal import Journalled
 from ..schemas.record import InvalidInput
 from ..storage import tables
 from ..storage.archive import Archive
+from ..storage.erasure import erased_among
+from ..storage.pins import key_pin, pin_archive
 from ..storage.writes import Batch
 from ..streams.packing import Recording
 
@@ -24,11 +26,14 @@ _Encoded = dict[str, list[tuple[Journalled, bytes]]]
 class Archived:
     added: int = 0
     unchanged: int = 0
+    erased: int = 0
+    """Left out, so that importing a file again does not bring an erased patient back."""
     refused: list[str] = field(default_factory=list)
     """Operations that the archive already holds with other content."""
 
     def summary(self) -> str:
-        return f"{self.added:,} operations archived, {self.unchanged:,} already there"
+        erased = f", {self.erased:,} left out as erased" if self.erased else ""
+        return f"{self.added:,} operations archived, {self.unchanged:,} already there{erased}"
 
     def raise_if_refused(self) -> None:
         if self.refused:
@@ -36,18 +41,19 @@ class Archived:
             raise InvalidInput(
                 "already-archived",
                 f"{len(self.refused):,} operations were refused, because the archive holds them with other "
-                f"content or under another pseudonym key ({named}): use other ids or another archive",
+                f"content ({named}): use other ids or another archive",
             )
 
 
 def archive_recordings(
     recordings: Iterable[Recording], archive: Archive, source: str, key: bytes, now: int
 ) -> Archived:
-    return archive_journals((recording.journal(source, key, now) for recording in recordings), archive)
+    return archive_journals((recording.journal(source, key, now) for recording in recordings), archive, key)
 
 
-def archive_journals(operations: Iterable[list[Journalled]], archive: Archive) -> Archived:
+def archive_journals(operations: Iterable[list[Journalled]], archive: Archive, key: bytes) -> Archived:
     """A journal is never added to or replaced: scores that were made from it must stay reproducible."""
+    pin_archive(archive.engine, key_pin(key))
     result, column = Archived(), tables.journal.c
     query = select(column.operation_id, column.payload).order_by(column.operation_id, column.journal_offset)
     for journals in _encoded(operations):
@@ -55,9 +61,11 @@ def archive_journals(operations: Iterable[list[Journalled]], archive: Archive) -
             held = defaultdict(list)
             for operation_id, payload in connection.execute(query.where(column.operation_id.in_(journals))):
                 held[operation_id].append(payload)
-            batch = Batch()
+            batch, erased = Batch(), erased_among(connection, journals)
             for operation_id, entries in journals.items():
-                if operation_id not in held:
+                if operation_id in erased:
+                    result.erased += 1
+                elif operation_id not in held:
                     result.added += 1
                     for entry in entries:
                         batch.add_entry(*entry)

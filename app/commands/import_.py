@@ -127,7 +127,7 @@ def export(
     settings = Settings.load(settings_file, database=database)
     key, now = settings.key(), wall_clock()
     journals = (journal for folder in folders for journal in read_export(folder, key, now))
-    done = archive_journals(journals, settings.archive(create=True))
+    done = archive_journals(journals, settings.archive(create=True), key)
     print(json.dumps(asdict(done)) if as_json else done.summary())
     done.raise_if_refused()
 

@@ -59,7 +59,9 @@ def _read_workbook(path: Path, keys: dict[str, str], dialect: Dialect) -> Table:
     names = [n for n in book.sheet_names if dialect.sheet is None or name_key(n) == name_key(dialect.sheet)]
     if not names:
         raise InvalidInput("bad-table", f"{path} has no sheet {dialect.sheet!r}, only {book.sheet_names}")
-    sheets = {name: _sheet_rows(book.get_sheet_by_name(name).to_python(False)) for name in names}
+    sheets = {
+        n: _sheet_rows(book.get_sheet_by_name(n, load_merged_cells=False).to_python(False)) for n in names
+    }
     fits = {name: _header(rows, keys)[0] for name, rows in sheets.items()}
     best = [name for name in names if fits[name] == max(fits.values())]
     if len(best) > 1 and fits[best[0]]:

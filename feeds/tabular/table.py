@@ -73,7 +73,7 @@ class Table:
         encoded = self._cells(name).cast(pa.string()).dictionary_encode(null_encoding="encode")
         gaps = set() if verbatim else self._gaps()
         texts = [
-            None if text is None or text.lower() in gaps else unicodedata.normalize("NFC", text)
+            None if text is None or text.lower() in gaps else _tidy(text)
             for text in encoded.dictionary.to_pylist()
         ]
         return texts, encoded.indices.to_numpy()
@@ -89,6 +89,15 @@ class Table:
         return self._column(name, texts, codes, values, "is neither yes nor no")
 
     def numbers(self, name: str) -> Column:
+        cells = self._cells(name)
+        if cells.type == pa.float64() or pa.types.is_integer(cells.type):
+            values = cells.to_numpy(zero_copy_only=False).astype(np.float64)
+            codes = [n for word in self.dialect.missing for n in number_readings(word).values()]
+            faults = [self.fault(i, f"{name} is infinite") for i in np.flatnonzero(np.isinf(values)).tolist()]
+            return Column(np.where(np.isinf(values) | np.isin(values, codes), nan, values), faults)
+        return self._written_numbers(name)
+
+    def _written_numbers(self, name: str) -> Column:
         texts, codes = self.coded(name)
         readings = [number_readings(text) if text else {} for text in texts]
         mark = self.dialect.decimal if pa.types.is_string(self._cells(name).type) else "."
@@ -124,7 +133,9 @@ class Table:
                 raise self._ambiguous(codes, unclear, cause, 'dates = "day-first" or dates = "month-first"')
         day = np.array(_chosen(readings, order), np.float64)[codes]
         bare = ~moments.has_clock & (day % DAY == 0)
-        local = day + np.where(moments.has_clock, moments.clock, np.where(bare, DAY - 1, 0))
+        if end_of_day and not np.nan_to_num(day % DAY + np.nan_to_num(moments.clock)).any():
+            bare |= moments.clock == 0  # a database writes a column of dates as so many midnights
+        local = day + np.where(bare, DAY - 1, np.where(moments.has_clock, moments.clock, 0))
         values = local - moments.offset
         if (naive := np.isnan(values) & ~np.isnan(local)).any():
             if zone is None:
@@ -153,7 +164,10 @@ class Table:
         if not found:
             names = ", ".join(_shown(other) for other in self.names[:100] if other)
             raise InvalidInput("bad-table", f"{self.file} has no column {name!r}, only {names}")
-        return self.columns[found[0]]
+        cells = self.columns[found[0]]
+        if pa.types.is_nested(cells.type) or pa.types.is_binary(cells.type):
+            raise InvalidInput("bad-table", f"{self.file} holds {cells.type} in {name!r}, not single values")
+        return cells
 
     def _date_with_time(self, date: str, time: str) -> Any:
         days, clocks = (self._cells(name).cast(pa.string()) for name in (date, time))
@@ -210,6 +224,10 @@ def _only(readings: Iterable[Mapping[K, float]]) -> set[K]:
 
 def _chosen(readings: Sequence[Mapping[K, float]], way: K | None) -> list[float]:
     return [next(iter(r.values()), nan) if way is None else r.get(way, nan) for r in readings]
+
+
+def _tidy(text: str) -> str:
+    return text if text.isascii() else unicodedata.normalize("NFC", text).replace("\N{NO-BREAK SPACE}", " ")
 
 
 def _shown(text: str) -> str:

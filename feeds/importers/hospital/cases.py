@@ -7,7 +7,7 @@ from numpy.typing import ArrayLike
 
 from ....schemas import his
 from ....schemas.checks import check_id
-from ....schemas.record import DAY, HOUR, MINUTE, InvalidInput
+from ....schemas.record import DAY, HOUR, MINUTE, SECOND, InvalidInput
 from ....schemas.units import plain_name
 from ..intake import Draft, Place
 from .mapping import BOOKING_TEXTS, MEASURES, STEPS
@@ -112,7 +112,7 @@ def _assessments(sheet: Sheet, operations: dict[int, Operation]) -> None:
     flags = {name: sheet.flags(field) for name, field in named("has:")}
     measures = {name: sheet.numbers(field).tolist() for name, field in named("measure:")}
     grades = {name: sheet.texts(field) for name, field in named("grade:")}
-    labs = {name: (sheet.numbers(f).tolist(), _lab_unit(sheet, name, f)) for name, f in named("lab:")}
+    labs = {name: (sheet.numbers(f).tolist(), _lab_unit(sheet, f)) for name, f in named("lab:")}
     for index, operation in operations.items():
         assessment = his.Assessment(
             asa[index],
@@ -130,9 +130,9 @@ def _assessments(sheet: Sheet, operations: dict[int, Operation]) -> None:
                 )
 
 
-def _lab_unit(sheet: Sheet, analyte: str, field: str) -> str:
-    if (unit := sheet.unit_of(field) or sheet.unit_of(analyte)) is None:
-        raise InvalidInput("unknown-unit", f"give the unit of {analyte} under [cases.units] in the mapping")
+def _lab_unit(sheet: Sheet, field: str) -> str:
+    if (unit := sheet.unit_of(field)) is None:
+        raise InvalidInput("unknown-unit", f"give the unit of {field} under [cases.units] in the mapping")
     return unit
 
 
@@ -157,9 +157,10 @@ def read_outcomes(sheet: Sheet, owners: list[Operation | None]) -> None:
                 known[name] = max(int(column[index]), after)  # a label, so never among a score's inputs
         left, died, died_here = known.get("discharged"), known.get("died"), in_hospital[index]
         if died_here is None and left and died:
-            died_here = died <= left
+            date_only = died % SECOND == SECOND - 1  # so it reads as the last moment of its day
+            died_here = died - left < DAY if date_only else died <= left
         if died_here:
-            if at := died or left:
+            if at := min(filter(None, (died, left)), default=None):
                 draft.add_discharge(at, place, died=True)
             else:
                 sheet.reject([index], "died_in_hospital needs the date in died or discharged")

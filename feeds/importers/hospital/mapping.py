@@ -27,6 +27,7 @@ FIELDS = {
 }  # fmt: skip
 OPEN_FIELDS = {"cases": ("has:", "measure:", "grade:", "lab:"), "vitals": ("other:",)}
 """Followed by any name."""
+_CONVERTED = tuple(dict.fromkeys((*MEASURES, "volume_ml", *CHANNEL_LIMITS)))
 
 
 class Layout(Struct, frozen=True, forbid_unknown_fields=True):
@@ -65,6 +66,12 @@ class Mapping(Struct, frozen=True, forbid_unknown_fields=True):
                 if field not in FIELDS[name] and not field.startswith(OPEN_FIELDS.get(name, ())):
                     known = (*FIELDS[name], *(f"{prefix}NAME" for prefix in OPEN_FIELDS.get(name, ())))
                     raise ValueError(f"[{name}] has no field {field}, only {', '.join(known)}")
+            # A unit under a mistyped name would leave the values unconverted.
+            for field in layout.units if name in ("cases", "vitals", "fluids") else ():
+                if field not in _CONVERTED and not (name == "cases" and field.startswith("lab:")):
+                    raise ValueError(
+                        f"[{name}.units] names {field}: only {', '.join(_CONVERTED)} or lab:NAME"
+                    )
 
     def layouts(self) -> Iterator[tuple[str, Layout]]:
         return ((name, getattr(self, name) or Layout()) for name in FIELDS)
