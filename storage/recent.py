@@ -69,4 +69,4 @@ def _heads() -> Select[Any]:
 
 def _read(archive: Archive, query: Select[Any]) -> list[Head]:
     with archive.engine.connect() as connection:
-        return [Head(*row) for row in connection.execute(query)]
+        return [Head._make(row) for row in connection.execute(query)]

@@ -128,6 +128,7 @@ class Subscription(Generic[E]):
         """Go to where the group left off in each of its newly assigned partitions."""
         self._queue.clear()
         self._uncommitted.clear()
+        self._resumed_at.clear()
         for partition in partitions:
             self._resumed_at[partition] = await self._consumer.committed(partition) or 0
             self._consumer.seek(partition, max(self._resumed_at[partition] - LOOK_BACK, 0))
@@ -137,6 +138,8 @@ class Subscription(Generic[E]):
         self._waiting.clear()
         batches = await self._consumer.getmany(timeout_ms=1_000, max_records=1_000)
         for partition, records in batches.items():
+            if self._since is None and partition not in self._resumed_at:
+                continue  # fetched while `resume` was still asking where to go: it is read again from there
             for record in records:
                 event = self._decode(record)
                 if self._since is None:
@@ -195,7 +198,7 @@ async def subscribe(
     """
     if not kinds or (group is not None and since is not None):
         raise ValueError("name AlertEvent, RiskEvent or both, and at most one of group and since")
-    if group in map(cluster.group, cluster.topics.read_by()):
+    if group in [cluster.group(role) for role in cluster.topics.read_by()]:
         raise InvalidInput("bad-setting", f"the group {group} is the workers' own: choose another name")
     names = cluster.topics
     published: dict[str, type[Event]] = {

@@ -172,7 +172,7 @@ class Timeline:
             yield self._vital(*_EXTRA_CHANNELS.get(name, (name, "")), "other", [name], (), 2)
 
     def _vital(
-        self, title: str, unit: str, kind: str, channels: list[str], usual: tuple[int, ...], grain: int
+        self, title: str, unit: str, kind: str, channels: Sequence[str], usual: tuple[int, ...], grain: int
     ) -> Lane:
         vitals = self._story.vitals
         values = np.concatenate([usual, *(vitals[name] for name in channels)])

@@ -6,7 +6,7 @@ import re
 import ssl
 import subprocess
 from base64 import b64encode
-from contextlib import asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager
 from dataclasses import replace
 
 import aiohttp
@@ -18,6 +18,7 @@ from periop.app.board import serve_board
 from periop.app.board.access import guard, tls_context
 from periop.app.board.story import Stories
 from periop.app.board.timeline import Timeline
+from periop.app.embedded import embedded_cluster
 from periop.schemas import his
 from periop.schemas.outputs import Contribution, Interval, Neighbour
 from periop.schemas.phases import Phase
@@ -104,6 +105,17 @@ def test_without_kafka_it_says_that_it_is_not_live(cluster, archive):
     store(archive, [begun()])
     page = read(replace(cluster, broker=f"127.0.0.1:{free_port()}"), archive, until="Colectomy")
     assert "No connection to Kafka" in page and "Not live" in page
+
+
+def test_it_notices_when_kafka_goes_away(archive):
+    async def visit():
+        with ExitStack() as broker:
+            async with visiting(broker.enter_context(embedded_cluster()), archive) as visitor:
+                await visitor.read(until="No open operations")
+                broker.close()
+                return await visitor.read(until="No connection to Kafka")
+
+    assert "Not live" in asyncio.run(visit())
 
 
 def test_a_tile_follows_milestones_that_move_no_score(cluster, archive):

@@ -129,6 +129,33 @@ def test_a_killed_consumer_misses_no_alert(cluster, tmp_path):
     assert sorted(handled()) == sorted(event.event_id for event in sent)
 
 
+def test_consumers_that_come_and_go_lose_nothing_between_them(cluster):
+    sent, handled = [alert(1, operation=f"op{n}") for n in range(400)], {"first": [], "second": []}
+    announce(cluster, *sent)
+
+    async def member(name, until):
+        async with subscribe(cluster, AlertEvent, group=cluster.group("pager")) as alerts:
+            async for delivery in alerts:
+                # Slow until the other has joined, so that partitions change hands with events in the queue.
+                await asyncio.sleep(0 if handled["second"] else 0.5)
+                handled[name].append(delivery.event)
+                if until():
+                    return
+
+    async def both():
+        first = asyncio.create_task(
+            member("first", lambda: {*handled["first"], *handled["second"]} == {*sent})
+        )
+        while not handled["first"]:
+            await asyncio.sleep(0.05)
+        await member("second", lambda: len(handled["second"]) == 10)
+        await first
+
+    asyncio.run(asyncio.wait_for(both(), 180))
+    assert len(handled["first"]) == len(set(handled["first"]))
+    assert len(set(handled["first"]) & set(handled["second"])) <= 2, "more than those in hand came again"
+
+
 def test_since_leaves_out_what_came_before(cluster):
     announce(cluster, score(1))
     since = wall_clock() + 1

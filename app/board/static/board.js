@@ -28,10 +28,21 @@ function merge(shown, wanted) {
   for (const { name, value } of wanted.attributes) {
     if (shown.getAttribute(name) !== value) shown.setAttribute(name, value);
   }
-  const have = [...shown.childNodes];
-  const want = [...wanted.childNodes];
-  want.forEach((node, index) => (index < have.length ? merge(have[index], node) : shown.append(node)));
-  have.slice(want.length).forEach((node) => node.remove());
+  mergeChildren(shown, [...wanted.childNodes]);
+}
+
+// A link moves with its operation, so that it never turns into another's under a finger.
+function mergeChildren(parent, wanted) {
+  const key = (node) => node?.dataset?.key;
+  const keyed = new Map([...parent.children].filter(key).map((node) => [key(node), node]));
+  let there = parent.firstChild;
+  for (const node of wanted) {
+    const match = key(node) ? keyed.get(key(node)) : key(there) ? null : there;
+    if (match && match === there) there = there.nextSibling;
+    else parent.insertBefore(match ?? node, there);
+    if (match) merge(match, node);
+  }
+  while (parent.childNodes.length > wanted.length) parent.lastChild.remove();
 }
 
 function setLost(lost) {
