@@ -57,6 +57,7 @@ def evaluate(
     from ...evaluation.report.sample import archive_sample, contenders, table_sample
     from ...streams.engine import AlertPolicy
     from ..settings import Settings, read_toml
+    from ..training_data import read_config
 
     selection = since, until, theatres, procedures, operation_ids
     out = out or (None if as_json else Path("report.html"))
@@ -73,7 +74,8 @@ def evaluate(
     options = Options(Budget.parse(budget) if budget else None, min_cell, draws)
     rules = read_toml(policy, AlertPolicy) if policy else AlertPolicy()
     if table:
-        sample = table_sample(table, field, rules, config, settings.key() if settings.pseudonym_key else None)
+        key = settings.key() if settings.pseudonym_key else None
+        sample = table_sample(table, field, rules, read_config(config).table, key)
     else:
         source = Source(settings.database_url(), [contender.bundle for contender in field])
         rows = select(source.archive, *selection)

@@ -1,5 +1,6 @@
 """Sharing operations out among the cores, a few at a time so that memory stays bounded."""
 
+import gc
 import os
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -27,7 +28,10 @@ def spread(
     """The job's result for each chunk of operations, in order. Each process gets one copy of the job."""
     chunks = [operation_ids[first : first + CHUNK] for first in range(0, len(operation_ids), CHUNK)]
     processes = min(processes or min(_cores(), len(chunks) // _CHUNKS_PER_PROCESS), len(chunks))
-    results = map(job, chunks) if processes <= 1 else _in_processes(job, chunks, processes)
+    if processes > 1:
+        results = _in_processes(job, chunks, processes)
+    else:
+        results = (_uncollected(job, chunk) for chunk in chunks)
     for chunk, result in zip(chunks, results, strict=True):
         if progress:
             progress(len(chunk))
@@ -58,4 +62,13 @@ def _adopt(job: Job[Any]) -> None:
 
 
 def _run(chunk: Sequence[str]) -> Any:
-    return _job(chunk)
+    return _uncollected(_job, chunk)
+
+
+def _uncollected(job: Job[T], chunk: Sequence[str]) -> T:
+    # Journals are many small objects with no cycles. Searching them for garbage takes a quarter of the time.
+    gc.disable()
+    try:
+        return job(chunk)
+    finally:
+        gc.enable()

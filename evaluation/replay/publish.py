@@ -21,9 +21,6 @@ from ...streams.cluster import Cluster
 from ...streams.packing import Recording
 from .pool import Progress
 
-SHIFT_STEP = 5 * MINUTE
-"""Bins start at multiples of their width, so a shift by whole default bins leaves the scores as they were."""
-
 
 class Published(NamedTuple):
     operations: int
@@ -55,8 +52,9 @@ async def republish(
     end = max(_ends_at(journal, follow_up=speed == inf) for journal in archive.journals(ids))
     # The workers refuse times in the future, so a fast replay starts in the past and catches up.
     lead = max(end - start, 0) * max(1 - 1 / speed, 0)
+    # Samples are reduced minute by minute, so a shift by whole minutes leaves the scores as they were.
     disguise = _Disguise(
-        f"replay-{secrets.token_hex(4)}-", int(wall_clock() - lead - start) // SHIFT_STEP * SHIFT_STEP
+        f"replay-{secrets.token_hex(4)}-", int(wall_clock() - lead - start) // MINUTE * MINUTE
     )
 
     def recordings() -> Iterator[Recording]:

@@ -52,10 +52,6 @@ def side_by_side(
     """The fewest setups in which every bundle is live: one setup can alert on one bundle for each outcome."""
     lanes: list[dict[str, str]] = []
     for identity in dict.fromkeys(identities):
-        try:
-            policy.levels(identity.outcome, identity.threshold)
-        except ValueError as error:
-            raise InvalidInput("bad-setting", str(error)) from None
         lane = next((lane for lane in lanes if identity.outcome not in lane), None)
         if lane is None:
             lanes.append(lane := {})
@@ -131,9 +127,9 @@ class _Trial:
             if isinstance(event, RiskEvent):
                 counts[event.bundle]["without_score" if event.probability is None else "scores"] += 1
             elif isinstance(event, AlertEvent) and event.state is AlertState.RAISED:
-                if event.bundle is None:
+                if event.subject == MONITOR:
                     tally.monitor_alerts += 1
-                else:
+                elif event.bundle:
                     counts[event.bundle]["alerts"] += 1
                     counts[event.bundle]["operations_alerted"] = 1
         for digest, counted in counts.items():

@@ -126,6 +126,7 @@ def over_time(sample: Sample, draws: int) -> list[list[Stage]]:
     )
     step = next((step for step in _STEPS_MIN if step * _MOST_STEPS > span), _STEPS_MIN[-1])
     times = np.arange(min(span // step + 2, _MOST_STEPS + 1), dtype=int) * step
+    times = np.union1d(times, [step // 3, step * 2 // 3])  # scores move most at the start
     standing = np.array(
         [[np.append(nan, t.risks)[t.minutes.searchsorted(times, "right")] for t in own] for own in timelines]
     )  # [contenders, operations, times]

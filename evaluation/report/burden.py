@@ -12,7 +12,7 @@ from ...models.inputs import Floats
 from ...schemas.record import InvalidInput
 from ...storage.archive import OperationRow
 from .accuracy import Estimate, estimates
-from .sample import Sample
+from .sample import Sample, operations_per_theatre_day
 from .sweep import THRESHOLDS
 
 
@@ -27,9 +27,12 @@ class Budget(msgspec.Struct):
             raise InvalidInput("bad-setting", f"--budget is {text!r}: write 0.2/operation or 2/theatre-day")
         return cls(float(found[1]), "operation" if found[2] == "operation" else "theatre-day")
 
+    def __str__(self) -> str:
+        return f"{self.alerts:g} per {self.per}"
+
     def check(self, operations: Sequence[OperationRow]) -> None:
-        if self.per == "theatre-day" and not any(row.location for row in operations):
-            raise InvalidInput("bad-setting", "these operations name no theatre: give --budget per operation")
+        if self.per == "theatre-day" and operations_per_theatre_day(operations) is None:
+            raise InvalidInput("bad-setting", "these operations lack theatres or dates: budget per operation")
 
 
 class Load(msgspec.Struct):

@@ -7,11 +7,11 @@ from math import nan
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator, NullFormatter, PercentFormatter, StrMethodFormatter
+from matplotlib.ticker import MaxNLocator, NullFormatter, StrMethodFormatter
 
 from ...models.metrics import curve
 from .accuracy import Estimate, net_benefit
-from .drawing import GREY, HALF, THIRD, WHOLE, Chart, chart, colour
+from .drawing import GREY, HALF, THIRD, WHOLE, Chart, chart, colour, percent
 from .findings import Report
 from .sample import Sample
 
@@ -97,7 +97,7 @@ def _thinned(*columns: np.ndarray) -> list[np.ndarray]:
 def _percent(axes: Axes, which: str) -> None:
     for axis in which:
         getattr(axes, f"{axis}axis").set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
-        getattr(axes, f"{axis}axis").set_major_formatter(PercentFormatter(1))
+        getattr(axes, f"{axis}axis").set_major_formatter(percent)
 
 
 def _dot(axes: Axes, x: float, y: float, index: int) -> None:
@@ -209,7 +209,7 @@ def _by_threshold(report: Report, figure: Figure) -> None:
     axes.set(xlabel="Threshold", ylabel=f"Alerts per {per}", xscale="log", ylim=(0, None))
     axes.xaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
     axes.xaxis.set_minor_formatter(NullFormatter())
-    axes.legend(loc="lower left")
+    axes.legend(loc="upper right")
 
 
 def _months(report: Report, figure: Figure) -> None:

@@ -48,6 +48,11 @@ class Chart(NamedTuple):
     """Of the page's six."""
 
 
+def percent(share: float, _place: object = None) -> str:
+    """A tick's label."""
+    return f"{round(100 * share, 6):g}%"
+
+
 def colour(index: int) -> str:
     return COLOURS[index % len(COLOURS)]
 

@@ -48,6 +48,7 @@ class Report(msgspec.Struct):
     format: int
     outcome: Outcome
     label: LabelRule
+    selected_from: str
     simulated: bool
     """Whether the operations are, whatever the bundles were trained on."""
     first_at: int | None
@@ -104,7 +105,8 @@ def judge(sample: Sample, options: Options) -> Report:
         FORMAT,
         first.manifest.outcome,
         label_rule(first),
-        sample.simulated,
+        sample.origin.description,
+        sample.origin.provenance is Provenance.SIMULATED,
         min(dates, default=None),
         max(dates, default=None),
         options,

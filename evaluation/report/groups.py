@@ -15,14 +15,14 @@ from .accuracy import Estimate, estimates
 from .sample import Sample
 
 MOST_PROCEDURES = 12
-UNKNOWN, OTHER = "not recorded", "all others"
+UNKNOWN, OTHER, POOLED = "not recorded", "all others", "suppressed groups together"
 _AGES = (18, 45, 65, 80)
 _AGE_BANDS = ("under 18", "18 to 44", "45 to 64", "65 to 79", "80 and over")
 _ORDER = (*_AGE_BANDS, *(urgency.lower() for urgency in Urgency))
 
 
 class Cell(msgspec.Struct):
-    """A suppressed cell has no events or figures, and no size either if that is what is small."""
+    """A suppressed cell has no events or figures, and no size either if any such size is small."""
 
     name: str
     operations: int | None
@@ -81,21 +81,27 @@ def _cells(sample: Sample, names: Sequence[str], min_cell: int, draws: int) -> l
     for row, name in enumerate(names):
         members[name].append(row)
     events = {name: int(sample.labels[rows].sum()) for name, rows in members.items()}
-    sizes = {name: len(rows) for name, rows in members.items()}
-    hidden = {n for n in members if any(0 < part < min_cell for part in (events[n], sizes[n] - events[n]))}
-    sizeless = {name for name in members if sizes[name] < min_cell}
-    # One hidden number could be worked out from the total, so the smallest of the others goes with it.
-    if len(sizeless) == 1 and len(members) > 1:
-        sizeless.add(min(members.keys() - sizeless, key=lambda name: (sizes[name], name)))
-    hidden |= sizeless
-    if len(hidden) == 1 and len(members) > 1:
-        hidden.add(min(members.keys() - hidden, key=lambda name: (not events[name], sizes[name], name)))
-    return [
-        Cell(name, None if name in sizeless else sizes[name])
+
+    def small(rows: list[int]) -> bool:
+        had = sample.labels[rows].sum()
+        return any(0 < part < min_cell for part in (had, len(rows) - had))
+
+    # The totals give away the suppressed groups' sum, so more join them until that sum is not small either.
+    hidden = {name for name, rows in members.items() if small(rows)}
+    others = sorted(members.keys() - hidden, key=lambda name: (not events[name], len(members[name]), name))
+    while small(pooled := [row for name in sorted(hidden) for row in members[name]]) and others:
+        hidden.add(others.pop(0))
+    sizeless = any(len(members[name]) < min_cell for name in hidden)
+    cells = [
+        Cell(name, None if sizeless else len(rows))
         if name in hidden
-        else Cell(name, sizes[name], events[name], _figures(sample, members[name], draws))
-        for name in sorted(members, key=_place)
+        else Cell(name, len(rows), events[name], _figures(sample, rows, draws))
+        for name, rows in sorted(members.items(), key=lambda item: _place(item[0]))
     ]
+    if hidden and others:
+        had = sum(events[name] for name in hidden)
+        cells.append(Cell(POOLED, len(pooled), had, _figures(sample, pooled, draws)))
+    return cells
 
 
 def _place(name: str) -> tuple[bool, bool, int, str]:

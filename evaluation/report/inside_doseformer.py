@@ -8,12 +8,11 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
-from matplotlib.ticker import PercentFormatter
 from sklearn.manifold import TSNE
 
 from ...models.doseformer import DoseFormerModel
 from ...models.inputs import Floats, Inputs, InputSpec
-from .drawing import GREY, HALF, INK, WHOLE, WITH_OUTCOME, WITHOUT_OUTCOME, Chart, chart
+from .drawing import GREY, HALF, INK, WHOLE, WITH_OUTCOME, WITHOUT_OUTCOME, Chart, chart, percent
 
 FEWEST = 10
 INTERVALS = 10
@@ -134,7 +133,7 @@ def _by_interval(kinds: list[list[Shown]], figure: Figure) -> None:
         axes.bar(places + (0.2 if label else -0.2), shares, 0.38, color=shade, label=name)
     axes.axhline(1 / INTERVALS, linestyle="--", color=INK, linewidth=0.8)
     axes.set(xlabel="Tenth of the operation", ylabel="Share of attention", xticks=places)
-    axes.yaxis.set_major_formatter(PercentFormatter(1))
+    axes.yaxis.set_major_formatter(percent)
     axes.xaxis.grid(False)
     figure.legend(loc="outside upper center", ncols=2)
 
@@ -170,7 +169,7 @@ def _pair(pair: list[Shown], spec: InputSpec, figure: Figure) -> None:
         panels[0].set_title(f"{name.capitalize()}: scored {one.risk:.0%}")
         panels[-1].stairs(one.attention, edges, fill=True, color=shade)
         panels[-1].set(xlabel="Hours from the start")
-        panels[-1].yaxis.set_major_formatter(PercentFormatter(1))
+        panels[-1].yaxis.set_major_formatter(percent)
     for axes, label in zip(grid[:, 0], [*(spec.channels[c] for c in columns), "attention"], strict=True):
         axes.set_ylabel(label)
     figure.align_ylabels()

@@ -6,10 +6,9 @@ from functools import partial
 from lightgbm import Booster
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import PercentFormatter
 
 from ...models.gbdt.trees import Node, importance, roots
-from .drawing import COLOURS, FAINT, GREY, WHOLE, WITH_OUTCOME, WITHOUT_OUTCOME, Chart, chart
+from .drawing import COLOURS, FAINT, GREY, WHOLE, WITH_OUTCOME, WITHOUT_OUTCOME, Chart, chart, percent
 
 TOP_FACTORS = 15
 TREE_DEPTH = 3
@@ -44,7 +43,7 @@ def _importance(shares: Sequence[tuple[str, float]], shade: str, figure: Figure)
     names, values = zip(*shares, strict=True)
     axes.bar_label(axes.barh(names, values, color=shade, height=0.7), fmt="{:.1%}", padding=4)
     axes.set(ylim=(len(names) - 0.4, -0.6))
-    axes.xaxis.set_major_formatter(PercentFormatter(1))
+    axes.xaxis.set_major_formatter(percent)
     axes.yaxis.grid(False)
 
 

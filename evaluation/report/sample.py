@@ -1,6 +1,5 @@
 """The operations that bundles are judged on, and an account of those left out."""
 
-import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,13 +17,16 @@ from ...schemas.record import DAY, InvalidInput
 from ...storage.archive import OperationRow
 from ...streams.engine import AlertPolicy, EngineSettings
 from ..labels import LabelRule, archive_labels
+from ..provenance import Origin, origin_of, source_named
 from ..replay.pool import Progress, spread
 from ..replay.source import Source
 from ..replay.trial import side_by_side
+from ..table_layout import TableLayout
+from ..table_set import score_table
 from .traces import Trace, Tracing, grouping
 
 MAX_ILLUSTRATED = 1_000
-_SIMULATED_ID = re.compile(r"sim\d+-\d+")
+_DATED_SOURCES = ("site", "simulator")  # the public sets have no dates, so their importers make some up
 
 
 class Contender(NamedTuple):
@@ -66,6 +68,7 @@ class Sample:
     traces: Sequence[dict[str, Trace]]
     """For each contender, by operation id."""
     policy: AlertPolicy
+    origin: Origin
     operations_per_theatre_day: float | None = None
 
     @cached_property
@@ -101,10 +104,6 @@ class Sample:
     @property
     def names(self) -> list[str]:
         return [contender.name for contender in self.contenders]
-
-    @property
-    def simulated(self) -> bool:
-        return any(_SIMULATED_ID.fullmatch(subject.operation_id) for subject in self.judged)
 
     def coverage(self) -> Coverage:
         seen = [subject for subject in self.subjects if any(subject.trained_on)]
@@ -147,6 +146,16 @@ def label_rule(bundle: Bundle) -> LabelRule:
     return msgspec.convert(bundle.manifest.label, LabelRule)
 
 
+def operations_per_theatre_day(rows: Sequence[OperationRow]) -> float | None:
+    """Of everyone selected: a theatre is no less busy for its patients having trained a bundle."""
+    days = Counter((row.location, row.began_at // DAY) for row in rows if row.location and _date(row))
+    return days.total() / len(days) if days else None
+
+
+def _date(row: OperationRow) -> int | None:
+    return row.began_at if source_named(row.operation_id) in _DATED_SOURCES else None
+
+
 def archive_sample(
     source: Source,
     rows: Sequence[OperationRow],
@@ -168,11 +177,10 @@ def archive_sample(
     for row in rows:
         patient, label = labels[row.operation_id]
         seen = tuple(any(alias in roster for alias in aliases[patient]) for roster in rosters)
-        subjects.append(Subject(row.operation_id, patient, row.began_at, label, seen))
+        subjects.append(Subject(row.operation_id, patient, _date(row), label, seen))
 
-    # Counted before anyone is left out: a theatre is no less busy for its patients having trained a bundle.
-    days = Counter((row.location, row.began_at // DAY) for row in rows if row.location)
-    sample = Sample(field, subjects, [{} for _ in field], policy, days.total() / len(days) if days else None)
+    origin = origin_of(Counter(source_named(row.operation_id) for row in rows))
+    sample = Sample(field, subjects, [{} for _ in field], policy, origin, operations_per_theatre_day(rows))
     ids = [subject.operation_id for subject in sample.unseen]
     progress(len(rows) - len(ids))
     known = [subject.operation_id for subject in sample.unseen if subject.label is not None]
@@ -185,11 +193,9 @@ def archive_sample(
 
 
 def table_sample(
-    path: Path, field: Sequence[Contender], policy: AlertPolicy, config: Path | None, key: bytes | None
+    path: Path, field: Sequence[Contender], policy: AlertPolicy, layout: TableLayout | None, key: bytes | None
 ) -> Sample:
-    from ..table_set import score_table
-
-    tables = [score_table(contender.bundle, path, config, key) for contender in field]
+    tables = [score_table(contender.bundle, path, layout, key) for contender in field]
     subjects = [
         Subject(
             row.operation_id, row.patient, row.date, row.label, tuple(r.trained_on for r in (row, *twins))
@@ -206,4 +212,6 @@ def table_sample(
         }
         for (_, bundle), table in zip(field, tables, strict=True)
     ]
-    return Sample(field, subjects, traces, policy)
+    provenance = origin_of(Counter(source_named(subject.patient) for subject in subjects)).provenance
+    origin = Origin(provenance, f"{len(subjects):,} rows of {path.name}")
+    return Sample(field, subjects, traces, policy, origin)

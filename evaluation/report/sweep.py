@@ -16,8 +16,7 @@ from ...streams.engine.policy import Levels
 
 THRESHOLDS = (
     *(step / scale for scale in (10_000, 1_000) for step in (10, 15, 20, 25, 30, 40, 50, 60, 70, 80, 90)),
-    *(step / 1_000 for step in range(100, 300, 25)),
-    *(step / 100 for step in range(30, 100, 5)),
+    *(step / 1_000 for step in range(100, 1_000, 25)),
 )
 
 

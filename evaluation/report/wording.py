@@ -8,6 +8,7 @@ from ...schemas.outputs import Provenance
 from ...schemas.record import as_datetime
 from ..drift import SCORE
 from .accuracy import Estimate
+from .burden import Budget
 from .findings import HEADLINE, Judged, Report
 from .sample import Sample
 
@@ -73,7 +74,7 @@ def summary(report: Report, sample: Sample) -> Iterator[str]:
 def conclusions(report: Report) -> Iterator[str]:
     """What a reader in a hurry should take away."""
     for difference in report.differences:
-        gap, pair = difference.figures["auroc"], (difference.first, difference.second)
+        gap, pair = difference.figures["auroc"], (_name(difference.first), _name(difference.second))
         if gap.excludes_zero:
             worse, better = pair if gap.value > 0 else pair[::-1]
             gain = gap if gap.value > 0 else Estimate(-gap.value, -gap.high, -gap.low)
@@ -84,34 +85,45 @@ def conclusions(report: Report) -> Iterator[str]:
                 f"AUROC differs by {stated(gap, '+.3f')}."
             )
     for bundle in report.bundles:
-        yield " ".join([_calibration(bundle), *_alerts(bundle)])
-    if budget := report.options.budget:
-        limit = f"{budget.alerts:g} alerts per {budget.per}"
-        for bundle in report.bundles:
-            if load := bundle.alerts and bundle.alerts.within_budget:
-                caught = f"and would have caught {number(load.caught, '.0%')} of outcomes"
-                yield f"At a threshold of {load.threshold:g}, {bundle.name} keeps within {limit} {caught}."
-            else:
-                yield f"No threshold tried keeps {bundle.name} within {limit}."
+        yield " ".join([_calibration(bundle), *_alerts(bundle, report.options.budget)])
 
 
 def _calibration(bundle: Judged) -> str:
-    ratio = bundle.figures["observed_to_expected"]
-    verdict = "too low" if ratio.low > 1 else "too high" if ratio.high < 1 else "in line with what happened"
-    return f"On average, {bundle.name}'s risks are {verdict} (observed over expected {ratio.value:.2f})."
+    ratio, slope = bundle.figures["observed_to_expected"], bundle.figures["calibration_slope"]
+    if not ratio.value > 0:
+        return f"{_name(bundle.name)} had no outcome to predict."
+    level = "too low" if ratio.low > 1 else "too high" if ratio.high < 1 else "about right"
+    width = "too extreme" if slope.high < 1 else "too timid" if slope.low > 1 else ""
+    return (
+        f"{_name(bundle.name)} gives risks that are {level} on average "
+        f"(observed over expected {ratio.value:.2f})"
+        + (
+            f", {'but' if level == 'about right' else 'and'} {width} (slope {slope.value:.2f})."
+            if width
+            else "."
+        )
+    )
 
 
-def _alerts(bundle: Judged) -> Iterator[str]:
-    if bundle.alerts:
-        load = bundle.alerts.as_set
-        alerted = f"It would have alerted in {number(load.operations_alerted, '.0%')} of operations"
-        if load.caught > 0:
-            yield (
-                f"{alerted} and caught {load.caught:.0%} of outcomes, "
-                f"at {load.alerts_per_true_case:.1f} alerts for each one caught."
-            )
-        else:
-            yield f"{alerted} and caught no outcome."
+def _alerts(bundle: Judged, budget: Budget | None) -> Iterator[str]:
+    if not bundle.alerts:
+        return
+    load, within = bundle.alerts.as_set, bundle.alerts.within_budget
+    alerted = f"It would have alerted in {load.operations_alerted:.0%} of operations"
+    if load.caught > 0:
+        cost = f"{load.alerts_per_true_case:.1f} alerts for each one caught"
+        yield f"{alerted} and caught {load.caught:.0%} of outcomes, at {cost}."
+    else:
+        yield f"{alerted} and caught no outcome."
+    if budget and within:
+        caught = number(within.caught, ".0%")
+        yield f"A threshold of {within.threshold:g} meets the budget of {budget} and catches {caught}."
+    elif budget:
+        yield f"No threshold tried meets the budget of {budget}."
+
+
+def _name(name: str) -> str:
+    return f"\N{LEFT DOUBLE QUOTATION MARK}{name}\N{RIGHT DOUBLE QUOTATION MARK}"
 
 
 def cautions(report: Report, sample: Sample) -> Iterator[str]:
@@ -131,11 +143,12 @@ def cautions(report: Report, sample: Sample) -> Iterator[str]:
         )
     if coverage.unscored > (1 - LOW_COVERAGE) * (coverage.selected - coverage.trained_on):
         yield f"{coverage.unscored:,} operations had too little data for a score, and are left out."
-    for judged, (name, bundle) in zip(report.bundles, sample.contenders, strict=True):
+    for judged, (_, bundle) in zip(report.bundles, sample.contenders, strict=True):
+        name = _name(judged.name)
         if judged.provenance is Provenance.SIMULATED and not report.simulated:
             yield f"{name} was trained on simulated data."
         if not Roster.of(bundle.files).digests:
-            yield f"{name} keeps no record of its training patients, so none could be left out."
+            yield f"{name} has no record of its training patients, so some may be among these."
         if moved := [row.name for row in judged.drift if row.psi >= LARGE_DRIFT]:
             inputs = len(moved) - (SCORE in moved)
             what = [

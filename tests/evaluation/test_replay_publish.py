@@ -1,0 +1,85 @@
+"""`periop replay --publish`, onto Apache Kafka."""
+
+import asyncio
+from dataclasses import replace
+
+import pytest
+
+from periop.evaluation.replay.publish import replay_cluster, republish
+from periop.feeds.archiving import archive_recordings
+from periop.feeds.simulator.suite import Suite
+from periop.feeds.stream import wall_clock
+from periop.schemas import wire
+from periop.schemas.journal import Span
+from periop.schemas.record import InvalidInput
+from periop.schemas.vitals import CHANNELS
+from periop.storage.archive import Archive
+from periop.storage.writes import Batch
+from periop.streams.cluster import Cluster
+from periop.streams.engine import Engine
+from periop.streams.packing import Recording
+from services.workers import read_topic
+from theatre import KEY, Probe, facts, minute, numbered, risks, step, vitals
+
+
+@pytest.fixture
+def archive(tmp_path):
+    return Archive.open(f"sqlite:///{tmp_path}/archive.db", create=True)
+
+
+def sent(archive, cluster, speed):
+    done = asyncio.run(republish(archive, archive.operations(), cluster, speed, lambda _: None))
+    topics = cluster.topics.vitals, cluster.topics.his
+    samples, events = ([wire.decode_any(r.value) for r in read_topic(cluster, topic)] for topic in topics)
+    assert done.records == len(samples) + len(events)
+    return done, samples, events
+
+
+def scores(journal, shift=0):
+    return [(e.event_time - shift, e.probability) for e in risks(Engine([Probe()]).fold(journal))]
+
+
+@pytest.mark.parametrize("speed", [float("inf"), 20_000])
+def test_the_copies_have_new_ids_and_times_and_the_same_scores(archive, cluster, speed):
+    suite = Suite(1, sample_period_s=60, minutes=40, correction_share=0.3)
+    archive_recordings(suite.recordings(), archive, "simulator", KEY, wall_clock())
+    (row,) = archive.operations()
+    done, samples, events = sent(archive, cluster, speed)
+
+    (name,) = {record.operation_id for record in samples + events}
+    assert name.startswith(done.id_prefix) and row.operation_id not in name
+    assert row.patient_id not in {event.patient_id for event in events}
+    assert any(event.discharge for event in events) == (speed > 20_000)
+    assert max(event.known_at for event in events) <= wall_clock()
+    channels = {c: [getattr(sample, c) for sample in samples] for c in CHANNELS}
+    copy = Recording.of(name, events, [sample.observed_at for sample in samples], channels)
+    (original,) = archive.journals([row.operation_id])
+    assert scores(copy.journal("copy", KEY, wall_clock()), done.shift_ms) == scores(original)
+
+
+def test_late_inputs_stay_late_and_replaced_samples_stay_away(archive, cluster):
+    entries = [
+        vitals(0, 2, 60, heart_rate=60),
+        vitals(3, 5, 60, heart_rate=70, etco2=35),
+        vitals(2, 3, 60, heart_rate=80),
+        facts(step("IN_ROOM", 0)),
+        vitals(1, 2, 60, replaces=Span(minute(1), minute(2)), heart_rate=90),
+    ]
+    archive.write(Batch().extend(numbered(entries)))
+    done, samples, (entered,) = sent(archive, cluster, float("inf"))
+    assert [(s.observed_at - done.shift_ms, s.heart_rate, s.other) for s in samples] == [
+        (minute(0), 60, None),
+        (minute(3), 70, {"etco2": 35}),
+        (minute(4), 70, {"etco2": 35}),
+        (minute(2), 80, None),
+        (minute(1), 90, None),
+    ]
+    assert entered.known_at - done.shift_ms == minute(4)
+
+
+def test_the_live_topics_are_never_the_target():
+    live = Cluster("broker:9092", topic_names={"vitals": "monitors.vitals"})
+    assert not {*vars(replay_cluster(live, None).topics).values()} & {*vars(live.topics).values()}
+    for cluster, prefix in ((live, "periop"), (replace(live, prefix="ward"), "monitors")):
+        with pytest.raises(InvalidInput, match="live topics"):
+            replay_cluster(cluster, prefix)
