@@ -1,6 +1,5 @@
 """From facts and bins, with their gaps, to the numbers that the network reads."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -9,16 +8,48 @@ from scipy.special import ndtri
 from ..inputs import Floats, InputSpec
 
 TRACE = 4
-"""A channel's trace is its last value, its mean, how often it was measured and how fresh it is."""
+"""A channel's trace is its last value, its recent average, how often it was measured and how lately."""
 KNOT_SCORES = np.linspace(-2.75, 2.75, 23)
 FRESHNESS_KEPT = 0.7
+RECENT_GAIN = 0.15
 
-_RUNNING = ("elapsed_min", "phase", "dose:", "fluid:", "lab:")
+_TOTALS = ("dose:", "fluid:")
+_RUNNING = ("elapsed_min", "phase", "lab:", *_TOTALS)
+
+
+class Widths(NamedTuple):
+    channels: int
+    """With the amounts."""
+    dynamic: int
+    static: int
+    running: int
+
+
+def widths(spec: InputSpec) -> Widths:
+    channels, running = len(spec.channels) + len(_totals(spec)), sum(running_factors(spec))
+    return Widths(channels, 5 * channels + 1, 2 * (len(spec.factors) - running), 2 * running)
 
 
 def running_factors(spec: InputSpec) -> list[bool]:
     """Factors that move during an operation join at the head: at the LSTM's start, each would restart it."""
     return [factor.fact.startswith(_RUNNING) for factor in spec.factors]
+
+
+def with_amounts(bins: Floats, previous: Floats, spec: InputSpec) -> Floats:
+    """A dose or fluid total gets a second channel: the amount, if any, since the previous bin."""
+    totals = _totals(spec)
+    amounts = bins[:, totals] - np.nan_to_num(previous[:, totals])
+    return np.hstack([bins, np.where(amounts > 0, amounts, np.nan)])
+
+
+def whole_channels(bins: Floats, spec: InputSpec) -> Floats:
+    """One operation's bins with their amounts."""
+    bins = at_least_one(bins, spec)
+    return with_amounts(bins, np.vstack([np.zeros_like(bins[:1]), bins[:-1]]), spec)
+
+
+def _totals(spec: InputSpec) -> list[int]:
+    return [column for column, name in enumerate(spec.channels) if name.startswith(_TOTALS)]
 
 
 class Scale(NamedTuple):
@@ -45,28 +76,31 @@ class Scale(NamedTuple):
         scaled = np.empty(rows.shape)
         for index, (values, scores) in enumerate(zip(self.values, self.scores, strict=True)):
             scaled[..., index] = np.interp(rows[..., index], values, scores)
+        scaled[..., np.isnan(self.values[:, 0])] = np.nan
         return scaled
 
 
 def flagged(scaled: Floats) -> Floats:
-    """[..., n] -> [..., 2n]: a missing factor has a flag of its own, so it is never taken for an average one."""
+    """[..., n] -> [..., 2n]: a missing factor is flagged, so it is never taken for an average one."""
     missing = np.isnan(scaled)
     return np.concatenate([np.where(missing, 0, scaled), missing], -1)
 
 
 def advance(trace: Floats, scaled: Floats) -> Floats:
     """The traces [TRACE, ..., channels] after one more bin [..., channels]. They start at zero."""
-    last, mean, count, freshness = trace
+    last, recent, count, freshness = trace
     measured = ~np.isnan(scaled)
-    last, count = np.where(measured, scaled, last), count + measured
-    mean = mean + measured * (last - mean) / np.maximum(count, 1)
-    return np.stack([last, mean, count, np.maximum(freshness * FRESHNESS_KEPT, measured)])
+    last = np.where(measured, scaled, last)
+    recent = np.where(count > 0, recent + RECENT_GAIN * (last - recent), last)
+    return np.stack([last, recent, count + measured, np.maximum(freshness * FRESHNESS_KEPT, measured)])
 
 
-def bin_features(trace: Sequence[Floats] | Floats, bins_seen: Floats) -> Floats:
-    """[..., TRACE * channels + 1]. A count of zero is the channel's mask."""
-    last, mean, count, freshness = trace
-    return np.concatenate([last, mean, np.log1p(count) / 3, freshness, np.log(bins_seen)[..., None] - 2], -1)
+def bin_features(trace: Floats, bins_seen: Floats) -> Floats:
+    """Five for each channel, and the time. A count of zero is the channel's mask."""
+    last, recent, count, freshness = trace
+    extremeness = recent * recent / 2 - 0.3  # too low is often as bad as too high
+    time = np.log(bins_seen)[..., None] - 2
+    return np.concatenate([last, recent, extremeness, np.log1p(count) / 3, freshness - 0.5, time], -1)
 
 
 def sequence_features(scaled: Floats) -> Floats:

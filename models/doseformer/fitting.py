@@ -1,6 +1,6 @@
 """From a cohort to a bundle's contents: trained networks, a calibration for each stage, and a threshold."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import count
 from typing import Any, NamedTuple
 
@@ -15,9 +15,9 @@ from ..inputs import Floats
 from ..metrics import best_threshold
 from .member import Member
 from .model import DoseFormerModel
-from .sequences import Sequences
 from .settings import Settings, Stored, member_file
-from .training import Trainer, prefix_log_odds
+from .training import Trainer
+from .whole import prefix_log_odds
 
 CALIBRATION_FOLDS = 5
 FINE_TUNING_RATE = 0.3
@@ -61,7 +61,7 @@ def refit(
     seed: int = 0,
     progress: Progress = quietly,
 ) -> Fitted:
-    """Recalibrate a bundle on a site's cohort, or fine-tune it there, which also makes that cohort its graph."""
+    """Recalibrate a bundle on a site's cohort, or fine-tune it and make that cohort its graph."""
     model = DoseFormerModel(bundle)
     before = model.settings
     chosen = before.updated(
@@ -74,37 +74,46 @@ def refit(
     if chosen.refit == "fine-tune":
         return _trained(cohort, chosen, seed, progress, model.members)
     scheme = f"recalibration, {CALIBRATION_FOLDS}-fold cross-validation by patient"
-    cases = np.arange(len(cohort))
-    return _fitted(model.members, before, cohort, cases, scores(model.members, cohort), scheme, seed)
+    each = zip(*(prefix_log_odds(member, cohort) for member in model.members), strict=True)
+    scored = Scored(cohort.labels, [np.mean(own, axis=0) for own in each])
+    return _fitted(model.members, before, cohort, np.arange(len(cohort)), scored, scheme, seed)
 
 
-def scores(members: Sequence[Member], cohort: Cohort) -> Scored:
-    """The members' mean log-odds at every prefix."""
-    each = []
-    for member in members:
-        data = Sequences(cohort, member.scales)
-        each.append(prefix_log_odds(member, data))
-    return Scored(cohort.labels, np.split(np.mean(each, axis=0), data.starts[1:]))
+def trained_members(
+    cohort: Cohort,
+    settings: Settings,
+    seed: int,
+    epoch_done: Callable[[], None],
+    starts: Sequence[Member] = (),
+    kind: type[Trainer] = Trainer,
+) -> Iterator[tuple[Trainer, Indices]]:
+    """Each member's trainer, with the cases that its weights, scales and graph have never seen."""
+    if not cohort.spec.channels:
+        raise InvalidInput(
+            "no-channels", "DoseFormer needs channels, such as vitals: for facts alone, use gbdt"
+        )
+    for index, split in enumerate(cohort.folds(settings.folds, seed)[: settings.members]):
+        trainer = kind(cohort.take(split.train), settings, seed + index, starts[index] if starts else None)
+        trainer.train(epoch_done)
+        yield trainer, split.test
 
 
 def _trained(
     cohort: Cohort, settings: Settings, seed: int, progress: Progress, starts: Sequence[Member] = ()
 ) -> Fitted:
-    if not cohort.spec.channels:
-        raise InvalidInput(
-            "no-channels", "DoseFormer needs vitals or other channels; for facts alone, use gbdt"
-        )
-    splits = cohort.folds(settings.folds, seed)[: settings.members]
-    members, log_odds, epochs = [], [], count(1)
-    for index, split in enumerate(splits):
-        trainer = Trainer(cohort.take(split.train), settings, seed + index, starts[index] if starts else None)
-        members.append(
-            trainer.train(lambda: progress("Training", next(epochs), settings.epochs * len(splits)))
-        )
-        log_odds += scores(members[-1:], cohort.take(split.test)).log_odds
-    cases = np.concatenate([split.test for split in splits])
+    epochs = count(1)
+
+    def epoch_done() -> None:
+        progress("Training", next(epochs), settings.epochs * settings.members)
+
+    members, log_odds, held_out = [], [], []
+    for trainer, left_out in trained_members(cohort, settings, seed, epoch_done, starts):
+        members.append(trainer.member)
+        log_odds += trainer.log_odds(cohort.take(left_out))
+        held_out.append(left_out)
+    cases = np.concatenate(held_out)
     scheme = (
-        f"{len(splits)} of {settings.folds} folds by patient, each scored by the one network that left it out"
+        f"{len(members)} of {settings.folds} folds by patient, each scored by the network that left it out"
     )
     return _fitted(members, settings, cohort, cases, Scored(cohort.labels[cases], log_odds), scheme, seed)
 

@@ -5,7 +5,7 @@ rounded to integers small enough for float32 to multiply and add exactly, so a s
 in any batch, on any processor and whatever later nodes are held.
 """
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Sequence
 from hashlib import blake2b
 from typing import Any
 
@@ -15,8 +15,10 @@ from numpy.typing import NDArray
 from ..cohort import Indices
 from ..model import MAX_GRAPH_NODES
 
-REACH = 4_096
-"""The most nodes that one search compares. Beyond it, only the cells nearest to the operation are searched."""
+EXACT = 4_096
+"""A version with up to so many nodes is searched whole."""
+REACH = 1_536
+"""In a larger one, a search compares this many, from the cells nearest to the operation."""
 CELLS = 256
 EMBEDDING = np.dtype("<f2")
 NONE = -1
@@ -26,13 +28,14 @@ Integers = NDArray[np.int64]
 
 _LENGTH = 2_048  # a dot product stays below 2**24
 _ROW_BITS = 24
+_USUALLY_ENOUGH = 10  # cells
 _BARRED = -(2**62)
 _COHORT = -1  # the offset of a training node
 
 
-def owners(patients: Iterable[str]) -> Integers:
-    """Patients as numbers, to keep each out of their own neighbours."""
-    return np.frombuffer(b"".join(blake2b(name.encode(), digest_size=8).digest() for name in patients), "<i8")
+def _owners(patients: Sequence[str], salt: bytes) -> Integers:
+    digests = (blake2b(patient.encode(), digest_size=8, salt=salt).digest() for patient in patients)
+    return np.frombuffer(b"".join(digests), "<i8")
 
 
 def _directions(embeddings: NDArray[Any]) -> NDArray[np.float32]:
@@ -44,8 +47,10 @@ def _directions(embeddings: NDArray[Any]) -> NDArray[np.float32]:
 class Graph:
     """Rows hold the cohort first, then the other nodes by offset."""
 
-    def __init__(self, embeddings: NDArray[Any], patients: Integers, outcomes: NDArray[Any]) -> None:
-        self.cohort_size = len(embeddings)
+    def __init__(
+        self, embeddings: NDArray[Any], owners: Integers, outcomes: NDArray[Any], salt: bytes
+    ) -> None:
+        self.cohort_size, self.salt = len(embeddings), salt
         self._centres = _directions(embeddings[:: -(-len(embeddings) // CELLS)])
         self._size = 0
         self.embeddings = np.empty((0, embeddings.shape[1]), EMBEDDING)
@@ -54,16 +59,26 @@ class Graph:
         self.outcomes = np.empty(0, np.int8)
         """1 or -1, and 0 if unknown."""
         self._by_cell: Integers | None = None
-        self.add(np.full(len(embeddings), _COHORT), embeddings, patients)
+        self.add(np.full(len(embeddings), _COHORT), embeddings, owners)
         self.outcomes[: len(outcomes)] = outcomes
 
-    def add(self, offsets: Integers, embeddings: NDArray[Any], patients: Integers) -> None:
+    @classmethod
+    def of_cohort(cls, embeddings: NDArray[Any], patients: Sequence[str], labels: NDArray[Any]) -> "Graph":
+        # As with the roster, a salt that nobody can guess keeps two bundles' patients from being matched.
+        salt = blake2b("\0".join(patients).encode(), digest_size=16).digest()
+        return cls(embeddings.astype(EMBEDDING), _owners(patients, salt), 2 * labels - 1, salt)
+
+    def owners_of(self, patients: Sequence[str]) -> Integers:
+        """Patients as numbers, to keep each out of their own neighbours."""
+        return _owners(patients, self.salt)
+
+    def add(self, offsets: Integers, embeddings: NDArray[Any], owners: Integers) -> None:
         """`offsets` ascend, and follow every offset held."""
         first, end = self._size, self._size + len(offsets)
         if end > len(self.offsets):
             self._keep(np.arange(first), room=end + first // 2)
         self._size, new = end, slice(first, end)
-        self.offsets[new], self.embeddings[new], self.owners[new] = offsets, embeddings, patients
+        self.offsets[new], self.embeddings[new], self.owners[new] = offsets, embeddings, owners
         self._directions[new] = _directions(self.embeddings[new])
         self._cells[new] = (self._directions[new] @ self._centres.T).argmax(1)
         if self._by_cell is not None:
@@ -75,19 +90,17 @@ class Graph:
         self._keep(kept, room=len(self.offsets))
         self._size, self._by_cell = len(kept), None
 
-    def nearest(
-        self, embeddings: NDArray[Any], patients: Integers, versions: Integers, count: int
-    ) -> Indices:
+    def nearest(self, embeddings: NDArray[Any], owners: Integers, versions: Integers, count: int) -> Indices:
         """[operations, count]: the rows of each one's nearest nodes, nearest first, then NONE."""
         directions = _directions(embeddings)
         spans = self.offsets[: self._size].searchsorted([(versions - MAX_GRAPH_NODES).clip(0), versions]).T
         found = np.full((len(embeddings), count), NONE)
-        small = spans[:, 1] <= REACH
+        small = spans[:, 1] <= EXACT
         for at in range(0, small.sum(), 64):  # a block's keys stay in the processor's cache
             block = np.flatnonzero(small)[at : at + 64]
             first, end = spans[block].T
             rows = np.arange(end.max())
-            barred = self.owners[: len(rows)] == patients[block, None]
+            barred = self.owners[: len(rows)] == owners[block, None]
             later = rows[self.cohort_size :]
             barred[:, self.cohort_size :] |= (later < first[:, None]) | (later >= end[:, None])
             best = _best(directions[block] @ self._directions[: len(rows)].T, rows, barred, count)
@@ -95,21 +108,25 @@ class Graph:
         for index in np.flatnonzero(~small):
             rows = self._within_reach(directions[index], *spans[index])
             similarity = self._directions.take(rows, 0) @ directions[index]
-            best = _best(similarity[None], rows, self.owners.take(rows)[None] == patients[index], count)
+            best = _best(similarity[None], rows, self.owners.take(rows)[None] == owners[index], count)
             found[index, : best.shape[1]] = best
         return found
 
     def _within_reach(self, direction: NDArray[np.float32], first: int, end: int) -> Indices:
-        """The version's rows, from the nearest cell outwards and latest first in each, until REACH are found."""
+        """The version's rows, from the nearest cell outwards and the latest first in each."""
         if self._by_cell is None:
             self._by_cell = self._cell_keys(0)
-        cells = np.argsort(-(self._centres @ direction), kind="stable")
-        # Each cell has two runs of `_by_cell`: its nodes within the version, and its part of the cohort.
-        bounds = np.arange(len(cells))[:, None] << _ROW_BITS | [first, end, 0, self.cohort_size]
-        starts, stops = self._by_cell.searchsorted(bounds)[cells].reshape(-1, 2).T
-        taken = (stops - starts).cumsum().clip(max=REACH)
-        counts = np.diff(taken, prepend=0)
-        places = (stops - taken).repeat(counts) + np.arange(taken[-1])
+        size = self.cohort_size + end - first
+        reach = size if size <= EXACT else REACH
+        cells = np.argsort(self._centres @ -direction, kind="stable")[:, None] << _ROW_BITS
+        for searched in (cells[:_USUALLY_ENOUGH], cells):
+            # Each cell has two runs of `_by_cell`: its nodes within the version, and its part of the cohort.
+            bounds = self._by_cell.searchsorted(searched | np.array([first, end, 0, self.cohort_size]))
+            starts, stops = bounds.reshape(-1, 2).T
+            if (taken := np.minimum((stops - starts).cumsum(), reach))[-1] == reach:
+                break
+        counts = taken - np.concatenate([[0], taken[:-1]])
+        places = (stops - taken).repeat(counts) + np.arange(reach)
         return np.asarray(self._by_cell.take(places) & (1 << _ROW_BITS) - 1)
 
     def _cell_keys(self, first: int) -> Integers:

@@ -1,6 +1,6 @@
 """One trained network with its scales and its graph. A bundle averages the log-odds of one or more."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from ..cohort import Indices
 from ..inputs import Floats, InputSpec
-from .features import TRACE, Scale, flagged, running_factors
+from .features import Scale, flagged, widths
 from .graph import NONE, Graph, Integers
 from .network import DoseFormer, Neighbours, Shape
 
@@ -29,12 +29,6 @@ class Verdict(NamedTuple):
     similarity: Floats
 
 
-def sizes(spec: InputSpec) -> tuple[int, int, int]:
-    """The widths of a bin's, the static and the running features."""
-    running = sum(running_factors(spec))
-    return TRACE * len(spec.channels) + 1, 2 * (len(spec.factors) - running), 2 * running
-
-
 @dataclass
 class Member:
     network: DoseFormer
@@ -43,12 +37,14 @@ class Member:
     graph: Graph
 
     @torch.inference_mode()
-    def judge(self, embeddings: Floats, running: Floats, patients: Integers, versions: Integers) -> Verdict:
-        """From the encoder's embeddings [operations, F], through the graph, to log-odds."""
+    def judge(
+        self, embeddings: Floats, running: Floats, patients: Sequence[str], versions: Integers
+    ) -> Verdict:
+        """From the encoder's embeddings [operations, F], through the graph, to the head."""
         network, graph, h = self.network, self.graph, torch.from_numpy(embeddings)
         rows, similarity = np.empty((len(h), 0), np.intp), np.empty((len(h), 0))
         if network.shape.neighbours:
-            rows = graph.nearest(embeddings, patients, versions, network.shape.neighbours)
+            rows = graph.nearest(embeddings, graph.owners_of(patients), versions, network.shape.neighbours)
             nodes, outcomes = (
                 torch.from_numpy(part[rows]).double() for part in (graph.embeddings, graph.outcomes)
             )
@@ -66,17 +62,18 @@ class Member:
         }
         arrays |= {f"scale.{name}": np.stack(scale) for name, scale in self.scales._asdict().items()}
         arrays |= {f"graph.{name}": getattr(graph, name)[cohort] for name in _GRAPH}
-        return safetensors.numpy.save(arrays)
+        return safetensors.numpy.save(arrays | {"graph.salt": np.frombuffer(graph.salt, np.uint8)})
 
     @classmethod
     def load(cls, content: bytes, spec: InputSpec, shape: Shape) -> "Member":
         arrays = safetensors.numpy.load(content)
-        network = DoseFormer(shape, *sizes(spec)).double().eval()
+        network = DoseFormer(shape, *widths(spec)[1:]).double().eval()
         network.load_state_dict(
             {name: torch.tensor(value) for name, value in _part(arrays, "network").items()}
         )
         scales = Scales(**{name: Scale(*value) for name, value in _part(arrays, "scale").items()})
-        return cls(network, scales, Graph(*(arrays[f"graph.{name}"] for name in _GRAPH)))
+        embeddings, owners, outcomes = (arrays[f"graph.{name}"] for name in _GRAPH)
+        return cls(network, scales, Graph(embeddings, owners, outcomes, arrays["graph.salt"].tobytes()))
 
 
 _GRAPH = ("embeddings", "owners", "outcomes")

@@ -14,8 +14,8 @@ from ..bundle import Bundle
 from ..calibration import Calibration
 from ..inputs import Floats, Inputs
 from ..model import Prediction
-from .features import at_least_one, flagged, running_factors, sequence_features
-from .graph import EMBEDDING, NONE, owners
+from .features import flagged, running_factors, sequence_features, whole_channels
+from .graph import EMBEDDING, NONE
 from .member import Member, Verdict
 from .network import WINDOW
 from .settings import Stored, member_file
@@ -69,7 +69,7 @@ class DoseFormerModel:
     def read(self, inputs: Inputs) -> Reading:
         """What the paper's figures are drawn from. Two operations' similarity is their embeddings' cosine."""
         network, scales = self.members[0].network, self.members[0].scales
-        bins = sequence_features(scales.channels(at_least_one(inputs.bins, self.spec)[None]))
+        bins = sequence_features(scales.channels(whole_channels(inputs.bins, self.spec)[None]))
         static = flagged(scales.static(inputs.static[None, ~self._running]))
         embeddings, mass = network(torch.from_numpy(bins), torch.from_numpy(static))
         return Reading(embeddings[0, -1].numpy().copy(), (mass[0] / mass.sum()).numpy()[: len(inputs.bins)])
@@ -93,9 +93,10 @@ class DoseFormerModel:
                 self._operations.add(node.operation_id)
         if new:
             embeddings = np.frombuffer(b"".join(node.embedding for node in new.values()), EMBEDDING)
-            patients = owners(node.patient_id or node.operation_id for node in new.values())
+            patients = [node.patient_id or node.operation_id for node in new.values()]
             for index, member in enumerate(self.members):
-                member.graph.add(np.array(list(new)), embeddings.reshape(-1, *shape)[:, index], patients)
+                own = embeddings.reshape(-1, *shape)[:, index]
+                member.graph.add(np.array(list(new)), own, member.graph.owners_of(patients))
 
     def remove_nodes(self, offsets: Collection[int]) -> None:
         if held := self._operation_at.keys() & set(offsets):
@@ -104,9 +105,9 @@ class DoseFormerModel:
                 member.graph.remove(held)
 
     def _predict(self, batch: Sequence[Inputs]) -> list[Prediction]:
-        embeddings, attention = Steps(batch, self.spec).run(self.members)
+        embeddings, shortcut, attention = Steps(batch, self.spec).run(self.members)
         verdicts = self._verdicts(batch, embeddings)
-        log_odds = sum(verdict.log_odds for verdict in verdicts) / len(verdicts)
+        log_odds = sum(verdict.log_odds for verdict in verdicts) / len(verdicts) + shortcut
         probabilities = self.calibration(log_odds, [max(len(inputs.bins), 1) for inputs in batch]).tolist()
         counts = (verdicts[0].rows != NONE).sum(1).tolist()
         similar = self._listed(verdicts[0], LISTED_NEIGHBOURS)
@@ -126,7 +127,7 @@ class DoseFormerModel:
 
     def _verdicts(self, batch: Sequence[Inputs], embeddings: list[Floats]) -> list[Verdict]:
         running = np.array([inputs.static for inputs in batch])[:, self._running]
-        patients = owners(inputs.patient_id or inputs.operation_id for inputs in batch)
+        patients = [inputs.patient_id or inputs.operation_id for inputs in batch]
         versions = np.array([inputs.graph_version for inputs in batch])
         return [
             member.judge(part, running, patients, versions)

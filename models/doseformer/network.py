@@ -32,6 +32,8 @@ class Shape(Struct, frozen=True, forbid_unknown_fields=True):
     """The most edges that an operation keeps. 0 leaves the graph out."""
     neighbour_outcomes: bool = False
     """Whether a neighbour's value carries its outcome, where that is known."""
+    shortcut: bool = False
+    """Not in the paper: a linear path from the latest features to the log-odds. It helps small cohorts."""
 
 
 class Memory(NamedTuple):
@@ -77,10 +79,10 @@ class DoseFormer(nn.Module):
         self.static_mlp = nn.Sequential(nn.Linear(static, size), nn.ReLU(), nn.Linear(size, 2 * size))
         self.lstm = nn.LSTM(CNN_CHANNELS, size, batch_first=True)
         with torch.no_grad():
-            # Forget gates that start out at many time scales let the static state last through long operations.
-            _, forget_bias, _, _ = self.lstm.get_parameter("bias_hh_l0").chunk(4)
+            # Gates that start at many time scales let the static state last through a long operation.
+            input_bias, forget_bias, _, _ = self.lstm.get_parameter("bias_hh_l0").chunk(4)
             forget_bias.copy_(torch.linspace(0, 5, size))
-            self.lstm.get_parameter("bias_hh_l0")[:size] = -forget_bias
+            input_bias.copy_(-forget_bias)
         self.time_query, self.time_key = nn.Linear(size, size, bias=False), nn.Linear(size, 1, bias=False)
         self.query, self.key, self.value = (nn.Linear(size, size, bias=False) for _ in range(3))
         self.outcome_value = nn.Parameter(torch.zeros(size))
@@ -88,6 +90,7 @@ class DoseFormer(nn.Module):
         self.gate = nn.Linear(3 * size, 1)
         nn.init.constant_(self.gate.bias, -2.0)
         self.head = nn.Sequential(nn.Linear(size + running, size), nn.ReLU(), nn.Linear(size, 1))
+        self.bin_shortcut, self.static_shortcut = (nn.Parameter(torch.zeros(1, n)) for n in (dynamic, static))
 
     def forward(self, bins: Tensor, static: Tensor) -> tuple[Tensor, Tensor]:
         """Whole operations: the embedding after each bin [B, T, F], and each bin's attention mass [B, T]."""
@@ -153,3 +156,7 @@ class DoseFormer(nn.Module):
         """Equation 8: a softmax over two classes is the sigmoid of this."""
         log_odds: Tensor = self.head(torch.cat([self.dropout(h), running], -1))[..., 0]
         return log_odds.to(running.dtype)
+
+    def shortcut(self, bins: Tensor, static: Tensor) -> Tensor:  # [B, T, X], [B, S] -> [B, T]
+        """What `Shape.shortcut` adds to the log-odds."""
+        return (bins @ self.bin_shortcut.T)[..., 0] + static @ self.static_shortcut.T

@@ -9,13 +9,15 @@ from torch import Tensor
 
 from ..cohort import Case, Cohort, Indices
 from ..inputs import Floats, InputSpec
-from .features import Scale, at_least_one, flagged, running_factors, sequence_features
-from .graph import owners
+from .features import Scale, flagged, running_factors, sequence_features, whole_channels
 from .member import Scales
+
+PADDING = 4
+"""A batch's length is a multiple of this, because torch compiles its kernels anew for each shape."""
 
 
 class Stretch(NamedTuple):
-    """Prefixes of one case between which no static factor changed, so one pass of the LSTM serves them all."""
+    """Prefixes of one case between which no static factor changed, so that one pass serves them all."""
 
     case: int
     first: int
@@ -30,7 +32,7 @@ class Batch(NamedTuple):
 
 def _raw(case: Case, spec: InputSpec) -> tuple[Floats, Floats, Floats]:
     """Channels, static factors and running factors, each with a row for every bin."""
-    bins, running = at_least_one(case.last.bins, spec), np.array(running_factors(spec), bool)
+    bins, running = whole_channels(case.last.bins, spec), np.array(running_factors(spec), bool)
     factors = np.vstack([case.statics[: len(bins) - 1], case.last.static])
     return bins, factors[:, ~running], factors[:, running]
 
@@ -43,10 +45,11 @@ def fit_scales(cohort: Cohort) -> Scales:
 class Sequences:
     def __init__(self, cohort: Cohort, scales: Scales) -> None:
         bins, static, running = zip(*(_raw(case, cohort.spec) for case in cohort.cases), strict=True)
-        self.labels, self.owners = cohort.labels, owners(cohort.patients)
+        self.labels, self.patients = cohort.labels, np.array(cohort.patients)
         self.lengths = np.array([len(rows) for rows in bins])
         self.starts = self.lengths.cumsum() - self.lengths
         """Where each case begins in an array with a row for every prefix."""
+        self.lasts = self.starts + self.lengths - 1
         self.running = np.vstack(running)
         self._bins, self._static = scales.channels(np.vstack(bins)), scales.static(np.vstack(static))
         self.stretches = [list(_stretches(case, rows)) for case, rows in enumerate(static)]
@@ -54,7 +57,8 @@ class Sequences:
     def rows(self, stretches: Sequence[Stretch]) -> Indices:
         """[B, T]: each prefix's row. Padding repeats the last."""
         cases, _, ends = np.array(stretches).T
-        return np.asarray(self.starts[cases, None] + np.minimum(np.arange(ends.max()), ends[:, None] - 1))
+        prefixes = np.arange(-(-ends.max() // PADDING) * PADDING)
+        return np.asarray(self.starts[cases, None] + np.minimum(prefixes, ends[:, None] - 1))
 
     def scaled(self, stretches: Sequence[Stretch]) -> tuple[Floats, Floats]:
         """Bins [B, T, channels] and static factors [B, factors], with their gaps."""

@@ -7,9 +7,11 @@ import msgspec
 from msgspec import Meta, Struct
 
 from ...schemas.record import InvalidInput
+from ..model import MAX_GRAPH_NODES
 from .network import Shape
 
 Share = Annotated[float, Meta(ge=0, lt=1)]
+Amount = Annotated[float, Meta(ge=0, le=100)]
 Count = Annotated[int, Meta(ge=1)]
 
 
@@ -21,15 +23,19 @@ class Settings(Struct, frozen=True, forbid_unknown_fields=True):
     loss: Literal["cross-entropy", "mse"] = "cross-entropy"
     last_share: Share = 0.2
     """The part of an operation's loss that its last prefix takes. The rest is spread over every prefix."""
-    epochs: Count = 12
+    forecast: Amount = 0.3
+    """The weight of a second task, foretelling the channels, which keeps the embedding from rote learning."""
+    epochs: Count = 8
     batch: Count = 64
     learning_rate: Annotated[float, Meta(gt=0, le=1)] = 0.003
-    weight_decay: Annotated[float, Meta(ge=0)] = 0.1
+    weight_decay: Amount = 0.1
     dropout: Share = 0.1
-    input_dropout: Share = 0.1
+    input_dropout: Share = 0.05
     """The chance that a channel or a factor is hidden from an operation in one epoch."""
-    noise: Annotated[float, Meta(ge=0)] = 0.0
-    forecast: float = 0.0
+    noise: Amount = 0.0
+    """The spread of an offset added to each, in standard deviations."""
+    cohort_nodes: Annotated[int, Meta(ge=1, le=MAX_GRAPH_NODES)] = MAX_GRAPH_NODES
+    """The most training operations that the bundle keeps as nodes."""
     refit: Literal["recalibrate", "fine-tune"] = "recalibrate"
     """What `periop train --from` does."""
 

@@ -11,8 +11,17 @@ import numpy as np
 import torch
 
 from ..inputs import Floats, Inputs, InputSpec
-from .features import TRACE, advance, at_least_one, bin_features, flagged, running_factors
-from .member import Member, sizes
+from .features import (
+    TRACE,
+    advance,
+    at_least_one,
+    bin_features,
+    flagged,
+    running_factors,
+    widths,
+    with_amounts,
+)
+from .member import Member
 from .network import WINDOW, Memory
 
 LEADING_INTERVALS = 3
@@ -35,6 +44,8 @@ class Committed(NamedTuple):
 class Encoded(NamedTuple):
     embeddings: list[Floats]
     """For each member, [inputs, F]."""
+    shortcut: Floats
+    """[inputs]: the members' mean."""
     attention: list[list[tuple[int, float]]]
     """For each input, the first member's leading intervals and their shares."""
 
@@ -48,12 +59,15 @@ class Steps:
         self._depths: list[int] = []
         self._lengths: list[int] = []
         self._bins: list[Floats] = []  # of the steps that are not roots, in their order
-        self._fresh: dict[int, Floats] = {}
+        self._previous: list[Floats] = []  # the bin before each of those
+        self._fresh: dict[int, int] = {}  # a first state's step, and the input that it starts from
         self._resumed: dict[int, Committed] = {}
         self._tips: dict[int, tuple[Inputs, Committed, int]] = {}
-        fixed = ~np.array(running_factors(spec), bool)
-        statics = np.array([inputs.static for inputs in batch])[:, fixed]
-        self._reads = [self._plan(inputs, static) for inputs, static in zip(batch, statics, strict=True)]
+        self._nothing = np.zeros((1, len(spec.channels)))
+        self._statics = np.array([inputs.static for inputs in batch])[
+            :, ~np.array(running_factors(spec), bool)
+        ]
+        self._reads = [self._plan(inputs, index) for index, inputs in enumerate(batch)]
 
     def run(self, members: Sequence[Member]) -> Encoded:
         """Take the steps, and commit those of closed bins."""
@@ -68,12 +82,22 @@ class Steps:
             [(index, mass / total) for mass, index in sorted(leading[step], reverse=True)[:LEADING_INTERVALS]]
             for step, total in zip(self._reads, read[0][:, -1].tolist(), strict=True)
         ]
-        return Encoded([states[:, -hidden - 1 : -1] / states[:, -1:] for states in read], attention)
+        shortcut = np.mean([self._shortcut(*pair) for pair in zip(members, read, strict=True)], axis=0)
+        return Encoded([states[:, -hidden - 1 : -1] / states[:, -1:] for states in read], shortcut, attention)
 
-    def _plan(self, inputs: Inputs, static: Floats) -> int:
+    @torch.inference_mode()
+    def _shortcut(self, member: Member, states: Floats) -> Floats:
+        shape = member.network.shape
+        if not shape.shortcut:
+            return np.zeros(len(states))
+        latest = states[:, None, : -3 * shape.hidden - 1][..., -widths(self._spec).dynamic :]
+        static = flagged(member.scales.static(self._statics))
+        return member.network.shortcut(torch.from_numpy(latest), torch.from_numpy(static)).numpy()[:, 0]
+
+    def _plan(self, inputs: Inputs, index: int) -> int:
         """The step that leaves the state to score."""
         bins, closed = at_least_one(inputs.bins, self._spec), inputs.closed_bins
-        now = Committed(static.tobytes(), bins[:closed].tobytes(), closed)
+        now = Committed(self._statics[index].tobytes(), bins[:closed].tobytes(), closed)
         _, before, step = self._tips.get(id(inputs.memo)) or (inputs, inputs.memo.get("committed"), None)
         if not (
             before
@@ -82,13 +106,13 @@ class Steps:
             and now.bins.startswith(before.bins)
         ):
             step = self._root(0)
-            self._fresh[step] = static
+            self._fresh[step] = index
         elif step is None:
             step = self._root(before.length)
             self._resumed[step] = before
-        step = self._extend(step, bins[self._lengths[step] : closed])
+        step = self._extend(step, bins[:closed])
         self._tips[id(inputs.memo)] = inputs, now, step
-        return self._extend(step, bins[closed:])
+        return self._extend(step, bins)
 
     def _root(self, length: int) -> int:
         self._parents.append(-1)
@@ -97,9 +121,11 @@ class Steps:
         return len(self._parents) - 1
 
     def _extend(self, step: int, bins: Floats) -> int:
-        if len(bins):
-            self._bins.append(bins)
-        for _ in range(len(bins)):
+        """From `step` through the rest of `bins`."""
+        if (done := self._lengths[step]) < len(bins):
+            self._bins.append(bins[done:])
+            self._previous += [bins[done - 1 : -1]] if done else [self._nothing, bins[:-1]]
+        for _ in range(done, len(bins)):
             self._parents.append(step)
             self._depths.append(self._depths[step] + 1)
             self._lengths.append(self._lengths[step] + 1)
@@ -109,15 +135,15 @@ class Steps:
     @torch.inference_mode()
     def _run(self, member: Member, index: int) -> tuple[Floats, Floats]:
         """Every step's state, as one row of traces, earlier features and `Memory`, and its attention mass."""
-        network, channels, hidden = member.network, len(self._spec.channels), member.network.shape.hidden
-        width, count = sizes(self._spec)[0], len(self._parents)
+        network, hidden, count = member.network, member.network.shape.hidden, len(self._parents)
+        channels, width, _, _ = widths(self._spec)
         cuts = np.cumsum([TRACE * channels, (WINDOW - 1) * width, 3 * hidden + 1])
         states, masses = np.zeros((count, cuts[-1])), np.zeros(count)
         traces, earlier, memories = states[:, : cuts[0]], states[:, cuts[0] : cuts[1]], states[:, cuts[1] :]
         for step, committed in self._resumed.items():
             states[step] = committed.states[index]
         if self._fresh:
-            static = flagged(member.scales.static(np.array(list(self._fresh.values()))))
+            static = flagged(member.scales.static(self._statics[list(self._fresh.values())]))
             memories[list(self._fresh)] = torch.cat(network.begin(torch.from_numpy(static)), 1).numpy()
         if not self._bins:
             return states, masses
@@ -125,10 +151,8 @@ class Steps:
         parents, depths, lengths = np.array([self._parents, self._depths, self._lengths])
         steps = np.flatnonzero(depths)
         levels = [np.flatnonzero(depths[steps] == depth) for depth in range(1, depths.max() + 1)]
-        scaled, windows = (
-            member.scales.channels(np.concatenate(self._bins)),
-            np.empty((len(steps), WINDOW * width)),
-        )
+        bins = with_amounts(np.concatenate(self._bins), np.concatenate(self._previous), self._spec)
+        scaled, windows = member.scales.channels(bins), np.empty((len(steps), WINDOW * width))
         for level in levels:
             step, parent = steps[level], parents[steps[level]]
             trace = advance(traces[parent].reshape(len(level), TRACE, channels).swapaxes(0, 1), scaled[level])

@@ -1,21 +1,24 @@
 """Trains one network on every prefix of a cohort's operations, encoder and graph attention together."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from math import ceil
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from ..cohort import Cohort
+from ..cohort import Cohort, Indices
 from ..inputs import Floats
-from .features import flagged
-from .graph import EMBEDDING, Graph
-from .member import Member, Scales, sizes
+from .features import flagged, widths
+from .graph import Graph
+from .member import Member
 from .network import DoseFormer, Neighbours
-from .sequences import Sequences, Stretch, batch_of, fit_scales
+from .sequences import Batch, Sequences, Stretch, batch_of, fit_scales
 from .settings import Settings
+from .whole import encode_prefixes, prefix_log_odds
 
 SAMPLED_NODES = 128
 """Each step finds its neighbours among this many of the cohort, as they were last encoded."""
@@ -23,6 +26,7 @@ UNKNOWN_OUTCOMES = 0.3
 """The share of those whose outcome is hidden, as that of a newly finished operation is."""
 FEWEST_STEPS = 8
 """In an epoch: a small cohort is taken in smaller batches."""
+FORECAST_BINS = 6
 
 
 class Trainer:
@@ -34,9 +38,10 @@ class Trainer:
         """With `start`, training goes on from that member's weights and keeps its scales."""
         self.settings, self.random = settings, np.random.default_rng(seed)
         torch.manual_seed(seed)
-        self.scales: Scales = start.scales if start else fit_scales(cohort)
+        self.scales = start.scales if start else fit_scales(cohort)
         self.data = Sequences(cohort, self.scales)
-        self.network = self.network_type(settings.shape, *sizes(cohort.spec), settings.dropout)
+        self.patients = np.unique(self.data.patients, return_inverse=True)[1]
+        self.network = self.network_type(settings.shape, *widths(cohort.spec)[1:], settings.dropout)
         if start:
             self.network.load_state_dict(start.network.state_dict())
         else:
@@ -45,9 +50,10 @@ class Trainer:
         self.running = torch.from_numpy(flagged(self.scales.running(self.data.running))).float()
         self.encoded = torch.zeros(len(self.running), settings.shape.hidden)
         """Each prefix's embedding when it was last trained on."""
-        self.forecaster = torch.nn.Linear(settings.shape.hidden, len(cohort.spec.channels))
+        self.forecaster = torch.nn.Linear(settings.shape.hidden, widths(cohort.spec).channels)
 
-    def train(self, epoch_done: Callable[[], None]) -> Member:
+    def train(self, epoch_done: Callable[[], None]) -> None:
+        """Leaves the result in `member`."""
         settings, network = self.settings, self.network
         size = min(settings.batch, ceil(len(self.data.lengths) / FEWEST_STEPS))
         parameters = [*network.parameters(), *self.forecaster.parameters()]
@@ -70,32 +76,32 @@ class Trainer:
                 optimiser.step()
                 schedule.step()
             epoch_done()
-        network.double().eval()
-        nodes = prefix_embeddings(network, self.data)[self.data.starts + self.data.lengths - 1]
-        return Member(
-            network, self.scales, Graph(nodes.astype(EMBEDDING), self.data.owners, 2 * self.data.labels - 1)
-        )
+        self.member = Member(network.double().eval(), self.scales, self._graph())
 
-    def neighbours(self, h: Tensor, stretches: Sequence[Stretch]) -> tuple[Tensor, Neighbours]:
-        """The embeddings [B, T, F] in the graph's groups, with the nodes that each group looks at."""
-        cases = self.sampled_cases()
-        nodes = self.encoded[self.data.starts[cases] + self.data.lengths[cases] - 1]
-        return h, self.among(h, stretches, cases, nodes[None])
+    def log_odds(self, cohort: Cohort) -> list[Floats]:
+        """For each of other patients' operations, at every prefix."""
+        return prefix_log_odds(self.member, cohort)
 
-    def sampled_cases(self) -> np.ndarray:
-        return self.random.permutation(len(self.data.lengths))[:SAMPLED_NODES]
+    def through_graph(self, h: Tensor, cases: Indices) -> Tensor:  # [B, T, F] -> [B, T, F]
+        """Every prefix looks at other operations as they ended."""
+        others = self.random.permutation(len(self.patients))[:SAMPLED_NODES]
+        barred = self.patients[cases, None, None] == self.patients[others]
+        return self.attend(h, self.encoded[self.data.lasts[others]], others, barred)
 
-    def among(self, h: Tensor, stretches: Sequence[Stretch], cases: np.ndarray, nodes: Tensor) -> Neighbours:
-        known = self.random.random(len(cases)) >= UNKNOWN_OUTCOMES
-        outcomes = torch.from_numpy((2 * self.data.labels[cases] - 1) * known).float()
-        other = torch.from_numpy(
-            self.data.owners[[s.case for s in stretches], None] != self.data.owners[cases]
-        )
-        closeness = (h.detach() @ functional.normalize(nodes, dim=-1).mT).float()
-        closeness = closeness.masked_fill_(~other[:, None], -torch.inf).numpy()
-        rank = min(self.settings.shape.neighbours, len(cases))
-        least = np.partition(closeness, -rank)[..., -rank, None]
-        return Neighbours(nodes[0], outcomes, torch.from_numpy(closeness >= least) & other[:, None])
+    def attend(self, h: Tensor, nodes: Tensor, others: Indices, barred: NDArray[np.bool_]) -> Tensor:
+        known = self.random.random(len(others)) >= UNKNOWN_OUTCOMES
+        outcomes = torch.from_numpy((2 * self.data.labels[others] - 1) * known).float()
+        closeness = np.where(barred, -np.inf, (h.detach() @ functional.normalize(nodes, dim=-1).mT).float())
+        rank = min(self.settings.shape.neighbours, len(others))
+        nearest = (closeness >= np.partition(closeness, -rank)[..., -rank, None]) & ~barred
+        near = Neighbours(nodes, outcomes, torch.from_numpy(nearest))
+        return self.network.attend(h, near, self.network.edges(h, near)[1])
+
+    def _graph(self) -> Graph:
+        data = self.data
+        kept = np.sort(self.random.permutation(len(data.lasts))[: self.settings.cohort_nodes])
+        embeddings, _ = encode_prefixes(self.network, data, [data.stretches[case][-1] for case in kept])
+        return Graph.of_cohort(embeddings[data.lasts[kept]], data.patients[kept].tolist(), data.labels[kept])
 
     def _epoch(self, size: int) -> Iterator[list[Stretch]]:
         """One stretch of each case, drawn by its length, in batches of roughly equal length."""
@@ -109,30 +115,16 @@ class Trainer:
 
     def _loss(self, stretches: list[Stretch]) -> Tensor:
         settings, network, data = self.settings, self.network, self.data
-        bins, static = (part.astype(np.float32) for part in data.scaled(stretches))
-        target = torch.from_numpy(bins.copy())
-        bins += self.random.normal(0, settings.noise, (len(bins), 1, bins.shape[2])).astype(np.float32)
-        static += self.random.normal(0, settings.noise, static.shape).astype(np.float32)
-        bins.swapaxes(1, 2)[self.random.random(bins.shape[::2]) < settings.input_dropout] = np.nan
-        static[self.random.random(static.shape) < settings.input_dropout] = np.nan
-        batch, rows = batch_of(stretches, bins, static), torch.from_numpy(data.rows(stretches))
-        h, _ = network(batch.bins, batch.static.float())
-        self.encoded[rows[batch.scored]] = h.detach()[batch.scored]
-        extra = 0
-        if settings.forecast:
-            k = 6
-            future = target[:, k:]
-            ok = ~future.isnan()
-            error = ((self.forecaster(h[:, :-k]).float() - future.nan_to_num()) ** 2 * ok).sum((0, 1)) / (
-                ok.sum((0, 1)) + 20
-            )
-            extra = settings.forecast * error.mean()
-        if settings.shape.neighbours:
-            h, near = self.neighbours(h, stretches)
-            h = network.attend(h, near, network.edges(h, near)[1])
-        log_odds = network.log_odds(h, self.running[rows])
-
         cases, first, end = np.array(stretches).T
+        bins, static = (part.astype(np.float32) for part in data.scaled(stretches))
+        batch, rows = self._disturbed(stretches, bins, static), torch.from_numpy(data.rows(stretches))
+        h, _ = network(batch.bins, batch.static)
+        self.encoded[rows[batch.scored]] = h.detach()[batch.scored].float()
+        updated = self.through_graph(h, cases) if settings.shape.neighbours else h
+        log_odds = network.log_odds(updated, self.running[rows])
+        if settings.shape.shortcut:
+            log_odds = log_odds + network.shortcut(batch.bins, batch.static)
+
         labels = torch.from_numpy(data.labels[cases, None]).float().expand_as(log_odds)
         if settings.loss == "mse":
             losses = (log_odds.sigmoid() - labels) ** 2  # (9)
@@ -142,31 +134,28 @@ class Trainer:
         last = np.arange(h.shape[1]) == data.lengths[cases, None] - 1
         shares = (1 - settings.last_share) + settings.last_share * last * data.lengths[cases, None]
         weights = torch.from_numpy(shares / (end - first)[:, None]).float() * batch.scored
-        return (losses * weights).sum() / len(stretches) + extra
+        loss = (losses * weights).sum() / len(stretches)
+        return loss + settings.forecast * self._forecast_error(h, bins, end) if settings.forecast else loss
 
+    def _disturbed(self, stretches: list[Stretch], bins: NDArray[Any], static: NDArray[Any]) -> Batch:
+        """Each channel and factor shifted a little or hidden, the same way throughout an operation."""
 
-@torch.inference_mode()
-def prefix_embeddings(network: DoseFormer, data: Sequences) -> Floats:
-    """[prefixes, F], case by case, from the whole-sequence pass."""
-    stretches = sorted((s for own in data.stretches for s in own), key=lambda stretch: stretch.end)
-    embeddings = np.empty((data.lengths.sum(), network.shape.hidden))
-    for at in range(0, len(stretches), 64):
-        some = stretches[at : at + 64]
-        batch = batch_of(some, *data.scaled(some))
-        embeddings[data.rows(some)[batch.scored.numpy()]] = network(batch.bins, batch.static)[0][batch.scored]
-    return embeddings
+        def disturbance(*shape: int) -> NDArray[np.float32]:
+            hidden = self.random.random(shape) < self.settings.input_dropout
+            return np.where(hidden, np.nan, self.random.normal(0, self.settings.noise, shape)).astype(
+                np.float32
+            )
 
+        bins = bins + disturbance(len(bins), 1, bins.shape[2])
+        return batch_of(stretches, bins, static + disturbance(*static.shape))
 
-def prefix_log_odds(member: Member, data: Sequences) -> Floats:
-    """[prefixes], against the training cohort's graph: what streaming gives, before calibration."""
-    embeddings, patients = prefix_embeddings(member.network, data), data.owners.repeat(data.lengths)
-    parts = (slice(at, at + 1_024) for at in range(0, len(patients), 1_024))
-    return np.concatenate(
-        [
-            member.judge(embeddings[part], data.running[part], patients[part], 0 * patients[part]).log_odds
-            for part in parts
-        ]
-    )
+    def _forecast_error(self, h: Tensor, bins: NDArray[Any], ends: Indices) -> Tensor:
+        """The mean over channels, so that a rare laboratory result counts as much as the heart rate."""
+        future = torch.from_numpy(bins[:, FORECAST_BINS:])
+        real = torch.from_numpy(np.arange(FORECAST_BINS, bins.shape[1]) < ends[:, None])
+        measured = ~future.isnan() & real[..., None]
+        errors: Tensor = (self.forecaster(h[:, :-FORECAST_BINS]) - future.nan_to_num()) ** 2 * measured
+        return (errors.sum((0, 1)) / (measured.sum((0, 1)) + 20)).mean()
 
 
 def _fast_bfloat16() -> bool:
