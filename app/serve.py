@@ -2,19 +2,39 @@
 
 import asyncio
 import logging
+import os
 import signal
+import threading
 from collections.abc import Collection, Sequence
+from contextlib import suppress
+from dataclasses import astuple
 from pathlib import Path
 
 import uvloop
+from sqlalchemy.exc import DBAPIError
 
 from ..models.bundle import Bundle
 from ..schemas.record import InvalidInput
 from ..storage.archive import Archive
 from ..storage.database import connect
+from ..storage.pins import pinned_in, refuse_changes
+from ..streams.admin import passes, reader
 from ..streams.engine import AlertPolicy
+from ..streams.health import Health, TopicsChanged
+from ..streams.inspection import inspect_topics
+from ..streams.layout import Layout, layout_of
+from ..streams.pinning import pin, present_pins
 from ..streams.worker import Scoring, Worker
+from .errors import explain
+from .logs import log_as_json
+from .probes import serve_probes
 from .settings import Settings, read_toml
+
+log = logging.getLogger(__name__)
+
+RESTART_AFTER_S = 2.0
+STOP_WITHIN_S = 25.0
+"""Below the 30 s after which Kubernetes kills a process. Stopping unfinished loses nothing."""
 
 
 def worker_for(
@@ -23,6 +43,7 @@ def worker_for(
     models: Sequence[str],
     shadows: Sequence[str],
     policy: Path | None,
+    max_open_operations: int | None = None,
 ) -> Worker:
     worker = Worker(settings.cluster())
     if "scorer" in roles:
@@ -35,9 +56,10 @@ def worker_for(
             [Bundle.read(path) for path in shadows],
             settings.engine_settings(),
             read_toml(policy, AlertPolicy) if policy else AlertPolicy(),
+            max_open_operations or Scoring.max_open_operations,
         )
     if "sequencer" in roles:
-        worker.key = settings.key()
+        worker.key, worker.matching = settings.key(), settings.matching_settings()
     if "sink" in roles:
         worker.archive = Archive(connect(settings.database_url(), create=True))  # the sink migrates it
     return worker
@@ -50,12 +72,67 @@ def stop_on_signals() -> asyncio.Event:
     return stop
 
 
-def serve(worker: Worker) -> None:
-    # Faust logs payloads below WARNING.
-    logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(name)s: %(message)s")
-    logging.getLogger("periop").setLevel(logging.INFO)
+def serve(worker: Worker, http: str | None = None) -> None:
+    """Until SIGINT or SIGTERM. A failure is logged here, because a plain traceback could quote a patient."""
+    log_as_json()
+    try:
+        uvloop.run(_until_signalled(worker, http))
+    except Exception as error:
+        if message := explain(error):
+            log.critical("%s", message)
+        else:
+            log.critical("stopped by a fault in periop; nothing was committed past it", exc_info=error)
+        raise SystemExit(1) from None
 
-    async def until_signalled() -> None:
-        await worker.run(stop_on_signals())
 
-    uvloop.run(until_signalled())
+async def _until_signalled(worker: Worker, http: str | None) -> None:
+    stop, health, started = stop_on_signals(), Health(worker), False
+    deadline = asyncio.create_task(_give_up_after(stop))
+    async with serve_probes(health, http):
+        while not stop.is_set():
+            try:
+                layout, started = await _check_setup(worker), True
+                async with asyncio.TaskGroup() as group:
+                    watching = group.create_task(health.watch(layout))
+                    await worker.run(stop)
+                    watching.cancel()
+            except* TopicsChanged as changes:
+                log.warning("%s: checking the setup again", str(changes.exceptions[0]))
+            except* Exception as errors:
+                # An address that has never answered is more likely mistyped than down.
+                if not (started and passes(errors)):
+                    raise
+                log.warning("starting again from the last commit, after this: %s", explain(errors))
+                await asyncio.sleep(RESTART_AFTER_S)
+    deadline.cancel()
+    log.info("stopped")
+
+
+async def _check_setup(worker: Worker) -> Layout:
+    """Refuse a setup that would corrupt state, and pin what must not change from here on."""
+    cluster = worker.cluster
+    async with reader(cluster) as consumer:
+        layout = await layout_of(consumer, astuple(cluster.topics))
+    findings = await inspect_topics(cluster, layout)
+    if faults := [f"{found.detail}: {found.fix}" for found in findings if found.level == "fault"]:
+        raise InvalidInput("bad-setup", "; ".join(faults))
+    for found in findings:
+        log.warning("%s: %s", found.detail, found.fix)
+    present = present_pins(cluster, layout, worker.key)
+    if worker.archive:
+        # First, so that a wrong key is not pinned in Kafka. If the archive is away, the sink asks it later.
+        with suppress(DBAPIError):
+            refuse_changes(await asyncio.to_thread(pinned_in, worker.archive.engine), present, "the archive")
+    worker.pins = await pin(cluster, present)
+    return layout
+
+
+async def _give_up_after(stop: asyncio.Event) -> None:
+    def give_up() -> None:
+        log.error("could not hand over within %d s: the next owner will redo the rest", STOP_WITHIN_S)
+        os._exit(1)
+
+    await stop.wait()
+    timer = threading.Timer(STOP_WITHIN_S, give_up)
+    timer.daemon = True
+    timer.start()

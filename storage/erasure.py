@@ -1,7 +1,10 @@
 """Taking operations out of the archive: one patient's, or all that are past keeping."""
 
+import re
 from collections.abc import Collection, Iterator
+from io import BytesIO
 
+from fastavro import schemaless_writer
 from sqlalchemy import (
     ColumnElement,
     Connection,
@@ -13,6 +16,7 @@ from sqlalchemy import (
     or_,
     select,
     text,
+    tuple_,
 )
 
 from ..schemas import wire
@@ -77,9 +81,20 @@ def delete_operations(connection: Connection, operation_ids: Collection[str]) ->
 
 
 def letters_naming(connection: Connection, ids: Collection[str]) -> ColumnElement[bool]:
-    """A dead letter may not decode, so all that can be asked is whether its bytes hold one of these ids."""
-    letter = tables.dead_letters.c
-    return or_(*(_holds(connection, column, name) for name in ids for column in (letter.key, letter.value)))
+    """A dead letter may not decode, so its bytes are searched: for an id as an Avro string, or as a word."""
+    letter, place = tables.dead_letters.c, tuple(tables.dead_letters.primary_key)
+    holding = or_(
+        *(_holds(connection, column, name) for name in ids for column in (letter.key, letter.value))
+    )
+    forms = []
+    for name in ids:
+        schemaless_writer(avro := BytesIO(), "string", name)
+        forms += re.escape(avro.getvalue()), rb"(?<![\w-])%b(?![\w-])" % re.escape(name.encode())
+    search = re.compile(b"|".join(forms)).search
+    rows = connection.execute(select(letter.key, letter.value, *place).where(holding))
+    return tuple_(*place).in_(
+        [tuple(at) for key, value, *at in rows if search(key or b"") or search(value or b"")]
+    )
 
 
 def count_letters(connection: Connection, which: ColumnElement[bool]) -> int:

@@ -1,7 +1,7 @@
 """Creating periop's topics, and looking at them from outside a consumer group."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterable, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import asdict
 from typing import TypeVar
@@ -11,7 +11,7 @@ from aiokafka.admin import AIOKafkaAdminClient, NewTopic
 from aiokafka.errors import KafkaError, KafkaTimeoutError, NoError, TopicAlreadyExistsError, for_code
 
 from ..schemas.record import DAY, HOUR, MINUTE
-from .cluster import Cluster
+from .cluster import Cluster, Topics
 from .publisher import MAX_RECORD_BYTES
 
 T = TypeVar("T")
@@ -27,16 +27,19 @@ _STATE = _COMPACTED | {
     "delete.retention.ms": HOUR,
     "max.message.bytes": MAX_RECORD_BYTES,
 }
-TOPIC_CONFIGS: dict[str, dict[str, object]] = {
+_UNUSUAL: dict[str, Mapping[str, object]] = {
     "changelog": _STATE,
+    "matching": _STATE,
     "graph": _COMPACTED,
-    "pins": {"cleanup.policy": "delete", "retention.ms": -1, "retention.bytes": -1},
+    "pins": {"cleanup.policy": "delete", "retention.ms": -1},
     "audit": _KEPT | {"max.message.bytes": MAX_RECORD_BYTES},
     # A dead letter is larger than the input that it holds.
     "dead_letters": _KEPT | {"retention.ms": 30 * DAY, "max.message.bytes": MAX_RECORD_BYTES},
 }
-"""By field of `Topics`. Any other topic keeps its records for a week."""
-SINGLE_PARTITION = {"graph", "unmatched", "pins"}
+TOPIC_CONFIGS = {field: _UNUSUAL.get(field, _KEPT) for field in Topics.__dataclass_fields__}
+"""By field of `Topics`, like the two below."""
+SINGLE_PARTITION = {"graph", "unmatched", "matching", "pins"}
+CHANGELOG_OF = {"changelog": "journal", "matching": "unmatched"}
 
 
 @asynccontextmanager
@@ -76,7 +79,7 @@ async def create_topics(cluster: Cluster, partitions: int = DEFAULT_PARTITIONS) 
         safe = {"min.insync.replicas": max(replicas - 1, 1), "unclean.leader.election.enable": "false"}
         wanted = []
         for role, name in names.items():
-            config = TOPIC_CONFIGS.get(role, _KEPT) | safe
+            config = {**TOPIC_CONFIGS[role], **safe}
             wanted.append(
                 NewTopic(
                     name,

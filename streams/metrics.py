@@ -24,6 +24,9 @@ INPUT_TO_RISK = Histogram(
     buckets=(0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300, 1_800),
 )
 OPEN_OPERATIONS = Gauge("periop_open_operations", "Operations whose state this worker holds.")
+UNMATCHED = Gauge(
+    "periop_unmatched_samples", "Samples held until an operation is found for them.", ["reason"]
+)
 REJECTS = Counter("periop_rejects", "Dead letters written.", ["reason"])
 UNUSED = Counter("periop_unused_inputs", "Journalled inputs that no score used.", ["reason"])
 ALERTS = Counter("periop_alerts", "Alert events published.", ["subject", "state"])

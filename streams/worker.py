@@ -16,6 +16,8 @@ from .clock import keep_time
 from .cluster import Cluster
 from .engine import AlertPolicy, Engine, EngineSettings
 from .graph import GraphFollower, GraphVersion
+from .matching import MatchingSettings
+from .matching.stage import Matching
 from .metrics import MeteredPublisher
 from .publisher import MAX_RECORD_BYTES, Message, Publisher
 from .scorer import Scorer
@@ -51,6 +53,7 @@ class Worker:
     scoring: Scoring | None = None
     archive: Archive | None = None
     now: Callable[[], int] = wall_clock
+    matching: MatchingSettings = field(default_factory=MatchingSettings)
     accept_lost_state: bool = False
     pins: Mapping[str, str] = field(default_factory=dict)
     """What the archive must agree with before the sink writes to it."""
@@ -70,7 +73,8 @@ class Worker:
                 start(version.follow())
                 await version.known.wait()
                 sequencer = Sequencer(cluster, publisher, version, self.key, self.now)
-                self.agents.append(Agent(cluster, sequencer, publisher))
+                matcher = Matching(cluster, publisher, self.matching, self.now)
+                self.agents += (Agent(cluster, stage, publisher) for stage in (sequencer, matcher))
             if self.scoring:
                 engine = self.scoring.engine()
                 await self._publish_bundles(publisher, [*self.scoring.models, *self.scoring.shadows])

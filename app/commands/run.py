@@ -27,6 +27,26 @@ def run(
     ] = None,
     role: Annotated[list[Role] | None, Option(help="Run only these stages. Default: all.")] = None,
     policy: PolicyFile = None,
+    http: Annotated[
+        str | None,
+        Option(
+            envvar="PERIOP_HTTP",
+            metavar="[HOST:]PORT",
+            help="For /live, /ready and /metrics. Default: 127.0.0.1:9464.",
+        ),
+    ] = None,
+    max_open_operations: Annotated[
+        int | None,
+        Option(
+            envvar="PERIOP_MAX_OPEN_OPERATIONS",
+            min=2,
+            help="For each scorer, bookings included. Default: 50,000.",
+        ),
+    ] = None,
+    accept_lost_state: Annotated[
+        bool,
+        Option("--accept-lost-state", help="Go on after losing a changelog that cannot be rebuilt exactly."),
+    ] = False,
     broker: Broker = None,
     database: Database = None,
     settings_file: SettingsFile = None,
@@ -36,4 +56,6 @@ def run(
     from ..settings import Settings
 
     settings = Settings.load(settings_file, broker=broker, database=database)
-    serve(worker_for(settings, set(role or Role), model or [], shadow or [], policy))
+    worker = worker_for(settings, set(role or Role), model or [], shadow or [], policy, max_open_operations)
+    worker.accept_lost_state = accept_lost_state
+    serve(worker, http)

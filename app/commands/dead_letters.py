@@ -1,0 +1,116 @@
+"""periop dead-letters"""
+
+import json
+import sys
+from datetime import UTC, datetime
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option, Typer
+
+from ..options import Broker, Database, Json, SettingsFile
+
+if TYPE_CHECKING:
+    from ...storage.letters import Which
+
+app = Typer(
+    name="dead-letters", help="Inputs that were refused. They hold raw patient data.", no_args_is_help=True
+)
+
+Reasons = Annotated[list[str] | None, Option("--reason", help="Only this reason. Repeatable.")]
+Topics = Annotated[list[str] | None, Option("--topic", help="Only from this topic. Repeatable.")]
+Since = Annotated[
+    datetime | None,
+    Option(
+        parser=datetime.fromisoformat,
+        metavar="TIME",
+        help="Refused at or after this. UTC, unless it has an offset.",
+    ),
+]
+Offset = Annotated[int | None, Option(min=0, max=2**63 - 1, help="Only this source offset.")]
+
+
+def _which(
+    reasons: Reasons, topics: Topics, since: Since, offset: Offset, retried_too: bool = False
+) -> "Which":
+    from ...schemas.record import instant
+    from ...storage.letters import Which
+
+    start = instant(since.replace(tzinfo=since.tzinfo or UTC)) if since else None
+    return Which(reasons or (), topics or (), start, None, offset, retried_too)
+
+
+def _inert(text: str) -> str:
+    """A letter may quote the sender's text, which must not steer the terminal."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+@app.command("list")
+def list_(
+    reasons: Reasons = None,
+    topics: Topics = None,
+    since: Since = None,
+    offset: Offset = None,
+    retried_too: Annotated[bool, Option("--all", help="Include those that were sent again.")] = False,
+    limit: Annotated[int, Option(min=1, help="How many of the newest to show.")] = 20,
+    raw: Annotated[bool, Option("--raw", help="Write only their original bytes, oldest first.")] = False,
+    database: Database = None,
+    settings_file: SettingsFile = None,
+    as_json: Json = False,
+) -> None:
+    """Count dead letters by reason, and show the newest."""
+    from ...schemas.record import as_datetime
+    from ...storage.letters import count_by_reason, newest
+    from ..settings import Settings
+
+    engine = Settings.load(settings_file, database=database).archive().engine
+    which = _which(reasons, topics, since, offset, retried_too)
+    counts, filed = count_by_reason(engine, which), newest(engine, which, limit)
+    total = sum(counts.values())
+    if raw:
+        sys.stdout.buffer.writelines(letter.value or b"" for letter, _ in reversed(filed))
+        if total > limit:
+            print(f"wrote the newest {limit:,} of {total:,}: raise --limit", file=sys.stderr)
+    elif as_json:
+        letters = [
+            {name: value for name, value in letter._asdict().items() if name not in ("key", "value")}
+            | {"retried_at": retried_at}
+            for letter, retried_at in filed
+        ]
+        print(json.dumps({"total": total, "reasons": counts, "letters": letters}))
+    else:
+        for letter, retried_at in reversed(filed):
+            when = f"{as_datetime(letter.failed_at):%Y-%m-%d %H:%M:%S}Z"
+            where = f"{letter.topic} {letter.partition}@{letter.source_offset}"
+            print(
+                _inert(f"{when} {where} {letter.reason}: {letter.message}") + " (retried)" * bool(retried_at)
+            )
+        by_reason = _inert(", ".join(f"{count:,} {reason}" for reason, count in counts.items()))
+        print(f"{total:,} dead letters: {by_reason}" if total else "no dead letters")
+
+
+@app.command()
+def retry(
+    reasons: Reasons = None,
+    topics: Topics = None,
+    since: Since = None,
+    offset: Offset = None,
+    broker: Broker = None,
+    database: Database = None,
+    settings_file: SettingsFile = None,
+    as_json: Json = False,
+) -> None:
+    """Send refused inputs to their topics again, each once. Safe to run twice."""
+    import asyncio
+    from dataclasses import replace
+
+    from ...storage.letters import count_by_reason
+    from ...streams.upkeep import retry_letters
+    from ...streams.worker import wall_clock
+    from ..settings import Settings
+
+    settings = Settings.load(settings_file, broker=broker, database=database)
+    archive, which = settings.archive(), replace(_which(reasons, topics, since, offset), until=wall_clock())
+    sent = asyncio.run(retry_letters(settings.cluster(), archive, which, wall_clock()))
+    left = sum(count_by_reason(archive.engine, which).values())
+    summary = f"sent {sent:,} again" + f"; {left:,} hold no record for an input topic" * bool(left)
+    print(json.dumps({"retried": sent, "not_retriable": left}) if as_json else summary)

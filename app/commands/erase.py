@@ -1,0 +1,85 @@
+"""periop erase, periop prune"""
+
+import json
+from typing import TYPE_CHECKING, Annotated
+
+from typer import BadParameter, Option, Typer, confirm
+
+from ..options import Broker, Database, Json, SettingsFile
+
+if TYPE_CHECKING:
+    from ...streams.upkeep import Removal
+    from ..settings import Settings
+
+app = Typer()
+
+Yes = Annotated[bool, Option("--yes", help="Do not ask first.")]
+DryRun = Annotated[bool, Option("--dry-run", help="Only count what would go.")]
+
+
+@app.command()
+def erase(
+    patient: Annotated[list[str] | None, Option(help="The id as the HIS sends it. Repeatable.")] = None,
+    operation: Annotated[list[str] | None, Option(help="One that names no patient. Repeatable.")] = None,
+    yes: Yes = False,
+    dry_run: DryRun = False,
+    broker: Broker = None,
+    database: Database = None,
+    settings_file: SettingsFile = None,
+    as_json: Json = False,
+) -> None:
+    """Erase a patient from the archive and the patient graph, for good."""
+    from ...streams.upkeep import erasure_of
+    from ..settings import Settings
+
+    if not (patient or operation) or not all(name.strip() for name in (*(patient or ()), *(operation or ()))):
+        raise BadParameter("give --patient or --operation, with an id")
+    settings = Settings.load(settings_file, broker=broker, database=database)
+    removal = erasure_of(
+        settings.archive(), patient or (), operation or (), settings.key() if patient else b""
+    )
+    _carry_out(removal, settings, yes, dry_run, as_json)
+
+
+@app.command()
+def prune(
+    keep_days: Annotated[
+        int | None,
+        Option(min=1, max=36_500, help="Remove operations whose last input is older. Default: keep all."),
+    ] = None,
+    keep_dead_letter_days: Annotated[int, Option(min=0, max=36_500, help="Remove older dead letters.")] = 30,
+    yes: Yes = False,
+    dry_run: DryRun = False,
+    broker: Broker = None,
+    database: Database = None,
+    settings_file: SettingsFile = None,
+    as_json: Json = False,
+) -> None:
+    """Remove what is past keeping from the archive and the patient graph."""
+    from ...schemas.record import DAY
+    from ...streams.upkeep import pruning_of
+    from ...streams.worker import wall_clock
+    from ..settings import Settings
+
+    settings, now = Settings.load(settings_file, broker=broker, database=database), wall_clock()
+    removal = pruning_of(
+        settings.archive(), now - keep_days * DAY if keep_days else None, now - keep_dead_letter_days * DAY
+    )
+    _carry_out(removal, settings, yes, dry_run, as_json)
+
+
+def _carry_out(removal: "Removal", settings: "Settings", yes: bool, dry_run: bool, as_json: bool) -> None:
+    import asyncio
+
+    from ...streams.worker import wall_clock
+
+    counts = {"operations": len(removal.operation_ids), "dead_letters": removal.count_letters()}
+    what = "{operations:,} operations and {dead_letters:,} dead letters".format(**counts)
+    if dry_run:
+        print(json.dumps(counts | {"removed": False}) if as_json else f"would remove {what}")
+        return
+    if any(counts.values()) and not yes:
+        confirm(f"Remove {what}? This cannot be undone.", abort=True, err=True)
+    nodes = asyncio.run(removal.carry_out(settings.cluster(), wall_clock()))
+    summary = f"removed {what}, and {nodes:,} nodes of the live graph"
+    print(json.dumps(counts | {"graph_nodes": nodes, "removed": True}) if as_json else summary)

@@ -1,0 +1,80 @@
+"""Finding dead letters in the archive, and remembering which have been sent again."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from sqlalchemy import ColumnElement, Engine, and_, func, select
+
+from ..schemas.dead_letters import DeadLetter
+from . import tables
+from .database import insert_new
+
+_LETTER, _RETRY = tables.dead_letters.c, tables.retries.c
+_JOINED = tables.dead_letters.outerjoin(
+    tables.retries, and_(*(column == _LETTER[column.name] for column in tables.retries.primary_key))
+)
+
+
+@dataclass(frozen=True)
+class Which:
+    """An empty field selects all."""
+
+    reasons: Collection[str] = ()
+    topics: Collection[str] = ()
+    since: int | None = None
+    until: int | None = None
+    offset: int | None = None
+    retried_too: bool = False
+
+    def conditions(self) -> list[ColumnElement[bool]]:
+        conditions: list[ColumnElement[bool]] = [] if self.retried_too else [_RETRY.retried_at.is_(None)]
+        conditions += [
+            c.in_(v) for c, v in ((_LETTER.reason, self.reasons), (_LETTER.topic, self.topics)) if v
+        ]
+        if self.since is not None:
+            conditions.append(_LETTER.failed_at >= self.since)
+        if self.until is not None:
+            conditions.append(_LETTER.failed_at < self.until)
+        if self.offset is not None:
+            conditions.append(_LETTER.source_offset == self.offset)
+        return conditions
+
+
+class Filed(NamedTuple):
+    letter: DeadLetter
+    retried_at: int | None
+
+
+def count_by_reason(engine: Engine, which: Which) -> dict[str, int]:
+    query = select(_LETTER.reason, func.count()).select_from(_JOINED).where(*which.conditions())
+    with engine.connect() as connection:
+        return dict(sorted(connection.execute(query.group_by(_LETTER.reason)).tuples(), key=lambda r: -r[1]))
+
+
+def newest(engine: Engine, which: Which, limit: int) -> list[Filed]:
+    query = select(tables.dead_letters, _RETRY.retried_at).select_from(_JOINED).where(*which.conditions())
+    with engine.connect() as connection:
+        rows = connection.execute(
+            query.order_by(_LETTER.failed_at.desc(), _LETTER.source_offset.desc()).limit(limit)
+        )
+        return [Filed(DeadLetter(*letter), retried_at) for *letter, retried_at in rows]
+
+
+def resendable(engine: Engine, which: Which, topics: Collection[str], limit: int) -> list[DeadLetter]:
+    """Those that hold a record for one of these topics, in the order that they were first sent."""
+    query = select(tables.dead_letters).select_from(_JOINED).where(*which.conditions())
+    query = query.where(_LETTER.topic.in_(topics), _LETTER.value.is_not(None))
+    with engine.connect() as connection:
+        rows = connection.execute(query.order_by(*tables.dead_letters.primary_key).limit(limit))
+        return [DeadLetter(*row) for row in rows]
+
+
+def mark_retried(engine: Engine, letters: Sequence[DeadLetter], now: int) -> None:
+    names = tables.retries.columns.keys()
+    with engine.begin() as connection:
+        insert_new(
+            connection,
+            tables.retries,
+            [dict(zip(names, (*letter[:3], now), strict=True)) for letter in letters],
+        )
