@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from ...models.inputs import Floats
 from ...schemas import his
-from ...schemas.checks import checked
+from ...schemas.checks import check_time, checked
 from ...schemas.outputs import event_id
 from ...schemas.record import InvalidInput
 from ...schemas.units import CHANNEL_LIMITS, OTHER_CHANNEL_LIMITS, PATIENT_LIMITS, within
@@ -26,6 +27,7 @@ Place = tuple[str, int]
 
 KEPT_REJECTIONS = 1_000
 _MOST_AT_ONCE = 4_096
+_SUBJECTS = {his.LabResult: "analyte", his.DrugDose: "drug", his.Fluid: "kind", his.Milestone: "step"}
 _ADVICE = {"height_cm": (1, 2.5, ": is it in metres?"), "weight_kg": (650, 650_000, ": is it in grams?")}
 
 
@@ -87,7 +89,13 @@ class Draft:
         envelope = {"operation_id": self.operation_id, "patient_id": self.patient_id}
         event = his.HisEvent.of(body, identity, at, recorded_at=recorded_at, **envelope)
         try:
-            checked(event, self.intake.now, b"")
+            # The operation's ids are checked with its first fact, and most results are ones seen before.
+            if self.events and isinstance(body, his.LabResult | his.DrugDose | his.Fluid):
+                _check_once(body)
+                check_time("the time", at, self.intake.now)
+                check_time("the time", event.known_at, self.intake.now)
+            else:
+                checked(event, self.intake.now, b"")
         except InvalidInput as error:
             self.reject(place, error.message)
         else:
@@ -120,8 +128,13 @@ class Draft:
         return Recording.of(self.operation_id, events, *_samples(readings))
 
 
-def _subject(body: his.Body) -> str:
-    return next((str(getattr(body, n)) for n in ("analyte", "drug", "kind", "step") if hasattr(body, n)), "")
+@lru_cache(maxsize=2**16)
+def _check_once(body: his.Body) -> None:
+    checked(his.HisEvent.of(body, "any", 0, operation_id="any"), 0, b"")
+
+
+def _subject(body: his.Body) -> object:
+    return getattr(body, _SUBJECTS.get(type(body), ""), "")
 
 
 def _samples(

@@ -6,7 +6,7 @@ import re
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import date, datetime
-from itertools import chain, islice, zip_longest
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +23,7 @@ from .table import Fault, Table
 WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods")
 HEADER_WITHIN_ROWS = 50
 MAX_COLUMNS = 2_000
-_CHUNK_ROWS = 5_000
+_CHUNK_ROWS = 2_000
 _TOTAL = re.compile(r"(grand )?(totals?|sum):?", re.IGNORECASE)
 
 Row = Sequence[str]
@@ -135,11 +135,10 @@ def _table(file: str, records: Iterator[Row], keys: dict[str, str], dialect: Dia
                     cause = f"the row has more cells than the header's {width}: is a separator not in quotes?"
                     skipped.append(Fault(file, first + count + at, cause))
                     chunk[at] = ()
-        blank = [""] * len(chunk)
-        for pieces, cells in zip(
-            chunks, chain(zip_longest(*chunk, fillvalue=""), [blank] * width), strict=False
-        ):
-            pieces.append(_trimmed(pa.array(cells, pa.string())))
+        padded = pc.list_slice(pa.array(chunk, pa.list_(pa.string())), 0, width, return_fixed_size_list=True)
+        cells = _trimmed(padded.values)
+        for column, pieces in enumerate(chunks):
+            pieces.append(cells.take(np.arange(column, len(cells), width)))
         count += len(chunk)
     columns = [pa.chunked_array(chunks.pop(0), pa.string()).combine_chunks() for _ in names]
 

@@ -19,6 +19,8 @@ from .dates import day_readings, in_utc, split_moments
 K = TypeVar("K")
 
 _CELLS_AS_EVIDENCE = 2_000
+_AS_ASCII = {0xA0: " "} | {wide: chr(wide - 0xFEE0) for wide in range(0xFF01, 0xFF5F)}
+"""No-break spaces and full-width letters."""
 
 
 class Fault(NamedTuple):
@@ -227,7 +229,7 @@ def _chosen(readings: Sequence[Mapping[K, float]], way: K | None) -> list[float]
 
 
 def _tidy(text: str) -> str:
-    return text if text.isascii() else unicodedata.normalize("NFC", text).replace("\N{NO-BREAK SPACE}", " ")
+    return text if text.isascii() else unicodedata.normalize("NFC", text).translate(_AS_ASCII)
 
 
 def _shown(text: str) -> str:

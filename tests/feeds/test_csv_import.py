@@ -81,6 +81,13 @@ def test_the_order_of_rows_changes_nothing(site):
     assert site.read() == before
 
 
+@pytest.mark.parametrize("route", ["i.v.", "\uff29\uff36", "Iv "])
+def test_an_opioid_counts_however_its_route_is_typed(site, route):
+    before = site.read()
+    site.edit("doses.csv", "mcg,IV", f"mcg,{route}")
+    assert site.read() == before
+
+
 def test_long_vitals_equal_wide_ones(site):
     before = site.read()
     header, *rows = (line.split(",") for line in (site.folder / "vitals.csv").read_text().splitlines())

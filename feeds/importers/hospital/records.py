@@ -1,7 +1,7 @@
 """Tables with many rows for each operation: vitals, labs, doses, fluids and pain scores."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import pairwise
 from math import isnan
 from typing import Any
@@ -118,7 +118,8 @@ def read_labs(sheet: Sheet, operations: Operations) -> None:
 
 
 def read_doses(sheet: Sheet, operations: Operations) -> None:
-    drugs, units, routes = (sheet.texts(field) for field in ("drug", "unit", "route"))
+    drugs, units = sheet.texts("drug"), sheet.texts("unit")
+    routes = [route and route.replace(".", "") for route in sheet.texts("route")]  # i.v.
     amounts = sheet.numbers("amount", np.array([name != "" for name in drugs], bool)).tolist()
 
     def dose(index: int, drug: str, amount: float) -> his.DrugDose:
@@ -126,6 +127,7 @@ def read_doses(sheet: Sheet, operations: Operations) -> None:
 
     _add_timed(sheet, operations, {"drug": drugs, "amount": amounts}, dose)
     _note(sheet, "drugs that do not count as opioids", drugs, MORPHINE_EQUIVALENTS)
+    _note(sheet, "routes other than iv", routes, {"iv"})
 
 
 def read_fluids(sheet: Sheet, operations: Operations) -> None:
@@ -201,8 +203,8 @@ def _add(
                 operation.draft.add(body, int(at), sheet.place(index), known)
 
 
-def _note(sheet: Sheet, what: str, names: list[str | None], listed: dict[str, Any]) -> None:
-    if others := sorted({plain_name(name) for name in set(names) if name} - listed.keys()):
+def _note(sheet: Sheet, what: str, names: list[str | None], listed: Iterable[str]) -> None:
+    if others := sorted({plain_name(name) for name in set(names) if name} - set(listed)):
         sheet.intake.notes.append(f"{sheet.table.file} has {what}: {', '.join(others[:40])}")
 
 

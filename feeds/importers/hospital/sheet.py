@@ -39,6 +39,8 @@ class Sheet:
         """Rows that already have a rejection."""
         self._read: set[str] = set()
         intake.reject(*self.table.skipped)
+        if not len(self):
+            intake.notes.append(f"{path} has no rows")
 
     def __contains__(self, field: str) -> bool:
         return field in self.columns
