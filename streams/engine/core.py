@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import msgspec
 
 from ...models.model import Model, Prediction
+from ...schemas.his import Withdrawal
 from ...schemas.journal import Journalled
 from ...schemas.outputs import GraphNode, Output, RiskEvent, Unused, event_id
 from ...schemas.record import InvalidInput
@@ -56,7 +57,9 @@ class Engine:
         for offset, entry in entries:
             operation = self.operations.get(entry.operation_id)
             if operation is None:
-                if entry.samples is None and all(isinstance(f.event.body, FOLLOW_UP) for f in entry.facts):
+                # A sender's withdrawal may outrun its original, but one from matching never does.
+                idle = (*FOLLOW_UP, Withdrawal) if entry.serial else FOLLOW_UP
+                if entry.samples is None and all(isinstance(fact.event.body, idle) for fact in entry.facts):
                     continue
                 operation = self.operations[entry.operation_id] = Operation(Status(entry.operation_id))
                 operation.status.heard_at = entry.received_at
