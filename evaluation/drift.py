@@ -28,8 +28,8 @@ class Spread(msgspec.Struct, frozen=True):
         every = np.asarray(values, np.float64)
         known = every[~np.isnan(every)]
         if cuts is None:
-            deciles = np.quantile(known, np.arange(1, 10) / 10, method="lower") if len(known) else []
-            cuts = np.unique(deciles).tolist()
+            tenths = np.arange(1, 10) / 10
+            cuts = np.unique(np.quantile(known, tenths, method="lower")).tolist() if len(known) else []
         counts = np.bincount(np.searchsorted(cuts, known), minlength=len(cuts) + 1).tolist()
         shares = [round(count / max(len(every), 1), 5) for count in (*counts, len(every) - len(known))]
         return cls(cuts, shares, float(f"{known.mean():.4g}") if len(known) else None)

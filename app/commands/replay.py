@@ -103,6 +103,11 @@ def _verdict_text(verdict: "Verdict") -> str:
     if verdict.first:
         lines[0] += f" ({', '.join(f'{count:,} {kind}' for kind, count in verdict.kinds.items())})"
         lines.append(f"first difference: {verdict.first}")
+        if verdict.erased:
+            lines.append(
+                f"{verdict.erased:,} operations have been erased or pruned: "
+                "a DoseFormer score that had one as a neighbour will differ"
+            )
     for digest, count in verdict.missing_bundles.items():
         lines.append(
             f"{count:,} operations need bundle {digest}, which is not archived: name it with --model"

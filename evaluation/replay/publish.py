@@ -1,32 +1,35 @@
 """Archived inputs back onto Kafka, as new operations at another time."""
 
-import secrets
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from itertools import accumulate
 from math import inf
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import msgspec
 import numpy as np
 
+from ...feeds.export.disguise import Disguise
 from ...feeds.stream import merged, publish, wall_clock
 from ...schemas.his import HisEvent
-from ...schemas.journal import Journalled, Samples, row_type
-from ...schemas.outputs import event_id
+from ...schemas.journal import JournalEntry, Journalled, Samples, row_type
 from ...schemas.record import MINUTE, InvalidInput
 from ...schemas.vitals import CHANNELS
 from ...storage.archive import Archive, OperationRow
 from ...streams.admin import create_topics
 from ...streams.cluster import Cluster
+from ...streams.engine.chart import FOLLOW_UP
 from ...streams.packing import Recording
+from ..provenance import source_of
 from .pool import Progress
+
+ID_SUFFIX = "-replay"
 
 
 class Published(NamedTuple):
     operations: int
     records: int
     prefix: str
-    id_prefix: str
     shift_ms: int
 
 
@@ -53,41 +56,39 @@ async def republish(
     # The workers refuse times in the future, so a fast replay starts in the past and catches up.
     lead = max(end - start, 0) * max(1 - 1 / speed, 0)
     # Samples are reduced minute by minute, so a shift by whole minutes leaves the scores as they were.
-    disguise = _Disguise(
-        f"replay-{secrets.token_hex(4)}-", int(wall_clock() - lead - start) // MINUTE * MINUTE
-    )
+    shift, disguise = int(wall_clock() - lead - start) // MINUTE * MINUTE, Disguise()
 
     def recordings() -> Iterator[Recording]:
         for journal in archive.journals(ids):
-            key = disguise.name(journal[0].entry.operation_id)
+            entries = [entry for _, entry in journal]
+            key = disguise.operation_id(entries[0].operation_id, source_of(journal)) + ID_SUFFIX
             # Samples first, so that a booking made weeks before does not make the stream read weeks ahead.
-            yield _samples(key, [entry.samples for _, entry in journal if entry.samples], disguise.shift)
-            yield Recording(key, [disguise.event(event, key) for event in _as_they_arrived(journal)])
+            yield _samples(key, [entry.samples for entry in entries if entry.samples], shift)
+            yield Recording(key, _as_they_arrived(key, entries, disguise, shift))
             progress(1)
 
-    stream = merged(recordings(), until=end + disguise.shift)
-    records = await publish(stream, cluster, speed, start + disguise.shift)
-    return Published(len(ids), records, cluster.prefix, disguise.id_prefix, disguise.shift)
+    records = await publish(merged(recordings(), until=end + shift), cluster, speed, start + shift)
+    return Published(len(ids), records, cluster.prefix, shift)
 
 
 def _ends_at(journal: list[Journalled], *, follow_up: bool) -> int:
     samples = (entry.samples.last_at for _, entry in journal if entry.samples)
-    events = (
-        e.known_at for e in _as_they_arrived(journal) if follow_up or e.milestone or e.pain or e.booking
-    )
-    return max([*samples, *events], default=0)
+    events = (fact.event for _, entry in journal for fact in entry.facts)
+    times = (e.known_at for e in events if follow_up or e.pain or not isinstance(e.body, FOLLOW_UP))
+    return max([*samples, *times], default=0)
 
 
-def _as_they_arrived(journal: list[Journalled]) -> list[HisEvent]:
+def _as_they_arrived(key: str, entries: list[JournalEntry], disguise: Disguise, shift: int) -> list[HisEvent]:
     """An event that came behind the monitor without saying so is marked as charted when it came."""
-    reach, events = 0, []
+    reach = list(
+        accumulate((entry.samples.last_at + shift if entry.samples else 0 for entry in entries), max)
+    )
     arrived: dict[tuple[str, int], int] = {}
-    for _, entry in journal:
-        reach = max(reach, entry.samples.last_at) if entry.samples else reach
-        for event in (fact.event for fact in entry.facts):
-            at = arrived.setdefault((event.event_id, event.revision), reach)
-            late = event.recorded_at is None and at > event.occurred_at
-            events.append(msgspec.structs.replace(event, recorded_at=at) if late else event)
+    events = []
+    for number, event in disguise.events(entries, shift):
+        at = arrived.setdefault((event.event_id, event.revision), reach[number])
+        recorded_at = at if event.recorded_at is None and at > event.occurred_at else event.recorded_at
+        events.append(msgspec.structs.replace(event, operation_id=key, recorded_at=recorded_at))
     return sorted(events, key=lambda event: event.known_at)
 
 
@@ -105,28 +106,3 @@ def _samples(operation_id: str, packs: list[Samples], shift: int) -> Recording:
         part["values"][:, [columns[name] for name in CHANNELS + pack.extra_channels]] = pack.rows["values"]
     rows["at"] += shift
     return Recording(operation_id, [], rows[stands], extra)
-
-
-@dataclass(frozen=True)
-class _Disguise:
-    id_prefix: str
-    shift: int
-
-    def name(self, old: str) -> str:
-        return self.id_prefix + event_id(self.id_prefix, old)[:12]
-
-    def event(self, event: HisEvent, operation_id: str) -> HisEvent:
-        changed = msgspec.structs.replace
-        bodies: dict[str, Any] = {}
-        if event.merge:
-            bodies["merge"] = changed(event.merge, former_patient_id=self.name(event.merge.former_patient_id))
-        if event.booking and event.booking.scheduled_at is not None:
-            bodies["booking"] = changed(event.booking, scheduled_at=event.booking.scheduled_at + self.shift)
-        return changed(
-            event,
-            operation_id=operation_id,
-            patient_id=event.patient_id and self.name(event.patient_id),
-            occurred_at=event.occurred_at + self.shift,
-            recorded_at=None if event.recorded_at is None else event.recorded_at + self.shift,
-            **bodies,
-        )

@@ -8,6 +8,7 @@ from itertools import islice
 from typing import Any, Literal, NamedTuple
 
 import msgspec
+from sqlalchemy import func, select
 
 from ...schemas.journal import Journalled
 from ...schemas.outputs import AlertEvent, Notice, Output, RiskEvent
@@ -61,6 +62,8 @@ class Verdict:
     first: Difference | None = None
     missing_bundles: Counter[str] = field(default_factory=Counter)
     """For each digest, how many operations could not be replayed without it."""
+    erased: int = 0
+    """Operations removed from the archive. A score that had one as a neighbour cannot be made again."""
 
     @property
     def mismatched(self) -> int:
@@ -88,6 +91,7 @@ class Verdict:
             **{kind: self.kinds[kind] for kind in ("different", "missing", "extra")},
             "pending": self.pending,
             "missing_bundles": dict(self.missing_bundles),
+            "erased": self.erased,
             "first_difference": self.first._asdict() if self.first else None,
         }
 
@@ -98,7 +102,9 @@ def verify(
     processes: int | None = None,
     progress: Progress | None = None,
 ) -> Verdict:
-    total, doubtful = Verdict(), []
+    with source.archive.engine.connect() as connection:
+        total = Verdict(erased=connection.scalar(select(func.count()).select_from(tables.erased)) or 0)
+    doubtful = []
     for verdicts in spread(_Check(source), operation_ids, processes, progress):
         for operation_id, verdict, in_flight in verdicts:
             if in_flight and not verdict.passed:

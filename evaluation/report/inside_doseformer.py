@@ -123,7 +123,8 @@ def _graph(shown: list[Shown], theta: float, figure: Figure) -> None:
 def interval_shares(attention: Floats) -> Floats:
     """Attention on each of `INTERVALS` equal parts. A bin that straddles two is shared between them."""
     edges = np.linspace(0, len(attention), INTERVALS + 1)
-    return np.diff(np.interp(edges, np.arange(len(attention) + 1), np.append(0, attention.cumsum())))
+    so_far: Floats = np.interp(edges, np.arange(len(attention) + 1), np.append(0, attention.cumsum()))
+    return np.diff(so_far)
 
 
 def _by_interval(kinds: list[list[Shown]], figure: Figure) -> None:
@@ -157,7 +158,7 @@ def _heat(shown: list[Shown], spec: InputSpec, figure: Figure) -> None:
 def _pair(pair: list[Shown], spec: InputSpec, figure: Figure) -> None:
     seen = sum((~np.isnan(one.inputs.bins)).any(axis=0).astype(int) for one in pair)
     ranks = {name: rank for rank, name in enumerate(_CURVES)}
-    order = np.lexsort([[ranks.get(name, len(ranks)) for name in spec.channels], np.negative(seen)])
+    order = np.lexsort(np.array([[ranks.get(name, len(ranks)) for name in spec.channels], np.negative(seen)]))
     columns = order[:4].tolist()
     grid = figure.subplots(len(columns) + 1, 2, sharex="col", sharey="row", squeeze=False)
     for panels, one, (_, name, shade) in zip(grid.T, pair, _KINDS, strict=True):

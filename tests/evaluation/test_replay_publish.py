@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 
+from periop.evaluation.provenance import source_named
 from periop.evaluation.replay.publish import replay_cluster, republish
 from periop.feeds.archiving import archive_recordings
 from periop.feeds.simulator.suite import Suite
@@ -47,7 +48,8 @@ def test_the_copies_have_new_ids_and_times_and_the_same_scores(archive, cluster,
     done, samples, events = sent(archive, cluster, speed)
 
     (name,) = {record.operation_id for record in samples + events}
-    assert name.startswith(done.id_prefix) and row.operation_id not in name
+    assert name.endswith("-replay") and row.operation_id not in name
+    assert source_named(name) == "simulator"
     assert row.patient_id not in {event.patient_id for event in events}
     assert any(event.discharge for event in events) == (speed > 20_000)
     assert max(event.known_at for event in events) <= wall_clock()
