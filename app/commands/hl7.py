@@ -25,7 +25,7 @@ Timezone = Annotated[
     str | None, Option(help="An IANA zone, for times with no offset in feeds that name none.")
 ]
 Host = Annotated[str, Option(help="The listener's address.")]
-Port = Annotated[int, Option(min=0, max=65_535, help="The listener's port.")]
+Port = Annotated[int, Option(envvar="PERIOP_HL7_PORT", min=0, max=65_535, help="The listener's port.")]
 TlsCa = Annotated[Path | None, Option(exists=True, help="Use TLS, and trust this authority (PEM).")]
 
 
@@ -64,13 +64,12 @@ def listen(
 ) -> None:
     """Serve MLLP, and acknowledge each message once Kafka has its events."""
     import asyncio
-    import logging
 
     from ...feeds.hl7 import listener
+    from ..logs import log_as_json
     from ..settings import Settings
 
-    logging.basicConfig(format="%(asctime)s %(message)s", level=logging.INFO)
-    logging.getLogger("aiokafka").setLevel(logging.CRITICAL)  # an outage is logged once, not on every try
+    log_as_json()
     door = listener.Door(
         host,
         port,
@@ -115,6 +114,8 @@ def simulate(
     theatres: int = 8,
     speed: Annotated[str, Option(help="Times real time, or max.")] = "1",
     sample_period: Annotated[float, Option(help="Seconds between monitor messages, 1 to 60.")] = 10,
+    late_share: Annotated[float, Option(help="Of milestones, doses and fluids, charted late.")] = 0.15,
+    correction_share: Annotated[float, Option(help="Of the same, charted wrongly at first.")] = 0.04,
     host: Host = "127.0.0.1",
     port: Port = 2575,
     tls_ca: TlsCa = None,
@@ -126,10 +127,13 @@ def simulate(
     from math import inf
 
     from ...feeds.hl7.speaker import hospital_stream
-    from ...feeds.simulator import Suite
+    from ...feeds.simulator.suite import DEFAULT_START, Suite
     from ...feeds.stream import parse_speed, wall_clock
 
-    suite, pace = Suite(operations, seed, theatres, sample_period_s=sample_period), parse_speed(speed)
+    suite = Suite(
+        operations, seed, theatres, DEFAULT_START, sample_period, None, late_share, correction_share
+    )
+    pace = parse_speed(speed)
     if pace < inf or suite.ends_at() > wall_clock():
         suite = suite.timed_for(pace, wall_clock())
 

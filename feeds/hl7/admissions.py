@@ -3,7 +3,7 @@
 from datetime import date
 
 from ...schemas import his
-from ...schemas.record import InvalidInput, as_datetime
+from ...schemas.record import DAY, InvalidInput, as_datetime
 from .conversion import Conversion
 from .message import ABSENT, Segment
 from .observations import read_rows
@@ -57,8 +57,9 @@ def read_demographics(conversion: Conversion, patient: Segment, subject: Subject
             conversion.caution("PID-7", why.reason, why.message)
     facts = his.PatientFacts(age, _SEXES.get(patient.text(8).upper(), his.Sex.UNKNOWN))
     if facts != his.PatientFacts():
-        # With the facts that it sets in its id, a message that leaves one out cannot erase it.
-        key = "patient", facts.age_years is None, facts.sex is his.Sex.UNKNOWN
+        # A message must not replace one that said more, or one that an earlier stay's operation rests on.
+        day = None if subject.operation_id else at // DAY
+        key = "patient", day, facts.age_years is None, facts.sex is his.Sex.UNKNOWN
         conversion.add(facts, key, at, subject.patient_id, subject.operation_id)
 
 

@@ -5,15 +5,13 @@ from datetime import tzinfo
 from typing import NamedTuple
 
 from ...schemas import his
-from ...schemas.checks import MAX_CLOCK_LEAD, check_id, checked
+from ...schemas.checks import MAX_CLOCK_LEAD, PRIVATE_ID, check_id, checked
 from ...schemas.outputs import event_id
 from ...schemas.record import DAY, MINUTE, InvalidInput
 from ...schemas.vitals import VitalsSample
 from .message import Message, Segment
 from .site import Feed
 from .times import read_time
-
-PRIVATE_ID = "private:"
 
 ROUTINE = frozenset({
     "not-used", "unmapped", "no-value", "not-a-number", "flagged", "status", "implausible", "second-source",
@@ -51,6 +49,7 @@ class Conversion:
         self.sent_at: int | None = None
         self._zone: tzinfo | None = feed.zone
         self._occurrences: Counter[tuple[object, ...]] = Counter()
+        self._patients: dict[tuple[Segment, int], str | None] = {}
         self._no_send_time: InvalidInput | None = None
         if text := message.header.text(7).lstrip("0"):
             try:
@@ -111,6 +110,11 @@ class Conversion:
 
     def patient(self, segment: Segment, field: int = 3) -> str | None:
         """The site's own number for the patient; failing that a record number, or the first id."""
+        if (segment, field) not in self._patients:
+            self._patients[segment, field] = self._patient(segment, field)
+        return self._patients[segment, field]
+
+    def _patient(self, segment: Segment, field: int) -> str | None:
         ids = [(row[0], row[3].split("&"), row[4]) for row in segment.repeats(field, 5) if row[0]]
         if not ids:
             return self.patient(segment, 2) if field == 3 and segment.name == "PID" else None

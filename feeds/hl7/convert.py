@@ -1,6 +1,5 @@
 """One HL7 message to events. It reads no clock and keeps no state, so a retry gives the same events."""
 
-import re
 from collections.abc import Callable
 
 from ...schemas.record import InvalidInput
@@ -11,6 +10,11 @@ from .message import Message
 from .observations import read_observations
 from .schedule import read_schedule
 from .site import Site
+
+MAX_SEGMENTS = 2_000
+MAX_FIELD_LENGTH = 2_000
+"""Every row reads the fields above it, so without both limits one message could hold up all senders."""
+_READ = frozenset({"MSH", "EVN", "PID", "PV1", "MRG", "ORC", "OBR", "OBX", "SPM", "SCH", "AIL", "RXA", "RXR"})
 
 _READERS: dict[str, Callable[[Conversion], None]] = {
     "ORU": read_observations, "ORF": read_observations, "OUL": read_observations,
@@ -32,7 +36,6 @@ _NOT_USED_ORDERS = {
     "196616": _NOT_USED["ORU^R40"],
 }
 """By OBR-4, for messages typed as ordinary results."""
-_SWALLOWED = re.compile(r"\n[A-Z][A-Z0-9]{2}$")
 
 
 def convert(data: bytes, site: Site, received_at: int, peer: str | None = None) -> Conversion:
@@ -43,10 +46,9 @@ def convert(data: bytes, site: Site, received_at: int, peer: str | None = None) 
         message = Message(data, feed.encoding)
     conversion = Conversion(message, feed, received_at)
     try:
-        if b"\n" in data and any(_SWALLOWED.search(text) for s in message.segments for text in s.fields[:-1]):
-            # The rows after a swallowed PID would be given to the wrong patient.
-            raise InvalidInput("mixed-endings", "some segments end in CR and others in LF alone")
-        _reader(message)(conversion)
+        reader = _reader(message)
+        _check_size(message)
+        reader(conversion)
         if not (conversion.samples or conversion.events or conversion.skipped):
             raise InvalidInput("not-used", "it holds nothing that a score uses")
     except InvalidInput as why:
@@ -63,3 +65,13 @@ def _reader(message: Message) -> Callable[[Conversion], None]:
     if what or kind not in _READERS:
         raise InvalidInput("not-used", what or f"a score uses nothing from {kind[:8]} messages")
     return _READERS[kind]
+
+
+def _check_size(message: Message) -> None:
+    if len(message.segments) > MAX_SEGMENTS:
+        raise InvalidInput("too-large", f"it has more than {MAX_SEGMENTS:,} segments")
+    for segment in message.segments:
+        if segment.name in _READ and max(map(len, segment.fields)) > MAX_FIELD_LENGTH:
+            for number, text in enumerate(segment.fields):
+                if len(text) > MAX_FIELD_LENGTH and (field := f"{segment.name}-{number}") != "OBX-5":
+                    raise InvalidInput("too-large", f"{field} has more than {MAX_FIELD_LENGTH:,} characters")

@@ -5,10 +5,11 @@ import re
 from ...schemas import his
 from ...schemas.record import InvalidInput
 from ...schemas.units import MORPHINE_EQUIVALENTS, plain_name
+from ..measures import converted
 from .codes import OWN_SYSTEM, meaning_of
 from .conversion import Conversion
 from .message import ABSENT, Segment
-from .values import converted, number, unit_text
+from .values import number, unit_text
 
 _NOT_GIVEN = {"RE": "refused", "NA": "not administered"}  # RXA-20
 _UNKNOWN_AMOUNT = 999

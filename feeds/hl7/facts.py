@@ -3,11 +3,11 @@
 import re
 
 from ...schemas import his
-from ...schemas.record import InvalidInput
+from ...schemas.record import DAY, InvalidInput
 from ...schemas.units import plain_name, standard_lab
+from ..measures import converted
 from .codes import MDC, MINDRAY
 from .rows import WITHDRAWN, Row
-from .values import converted
 
 _PATIENT_FIELDS = {"height": "height_cm", "weight": "weight_kg", "age": "age_years"}
 _ONCE_PER_OPERATION = frozenset({*_PATIENT_FIELDS, "asa", "urgency", "has", "measure", "grade", "booking"})
@@ -43,7 +43,7 @@ def _key(row: Row, at: int) -> tuple[object, ...]:
         return kind, name
     if kind in _PATIENT_FIELDS:
         # A monitor repeats the weight in every message, each time as if it were new.
-        return kind, row.value if obx.text(3) in MDC or obx.text(3) in MINDRAY else at
+        return (kind, row.value, at // DAY) if obx.text(3) in MDC or obx.text(3) in MINDRAY else (kind, at)
     order = row.subject.order.text(3) or row.subject.order.text(2)
     if kind == "lab" and order:
         return row.conversion.numbered(kind, order, obx.text(3), obx.raw(4))

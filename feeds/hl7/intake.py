@@ -6,7 +6,7 @@ from collections import Counter, OrderedDict
 from hashlib import blake2b
 from itertools import count
 from time import time_ns
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from ...schemas.dead_letters import DeadLetter
 from ...schemas.his import HisEvent
@@ -21,6 +21,9 @@ from .mllp import FAULTS, TEST_DATA, Frame, Verdict, acknowledgement
 from .site import Site
 
 log = logging.getLogger(__name__)
+
+K = TypeVar("K")
+V = TypeVar("V")
 
 SOURCE = "mllp"
 """A dead letter's source, in place of a topic."""
@@ -97,7 +100,7 @@ class Intake:
         self.counts: Counter[tuple[str, str]] = Counter()
         """By what was counted, and its outcome or reason."""
         self._control_ids = count(time_ns() // 1_000)
-        self._cuffs: OrderedDict[VitalsSample, None] = OrderedDict()
+        self._cuffs: OrderedDict[VitalsSample | HisEvent, None] = OrderedDict()
         self._receipts: OrderedDict[int, tuple[int, int]] = OrderedDict()
 
     async def answer(self, frames: list[Frame], peer: str) -> bytes:
@@ -143,7 +146,8 @@ class Intake:
             if len(messages := list(split_messages(frame.data))) > 1:
                 raise InvalidInput("batch", f"the frame holds {len(messages)} messages: send one in each")
             conversion = self._convert(messages[0] if messages else b"", _digest(frame, peer), peer, now)
-        except InvalidInput as why:
+        except Exception as error:
+            why = error if isinstance(error, InvalidInput) else _our_fault()
             self.counts["bad_frames", why.reason] += 1
             return _Outcome(_header(frame), [], Remark("the frame", why.reason, why.message), refused=True)
         header = conversion.message.header
@@ -168,11 +172,17 @@ class Intake:
         return conversion
 
 
+def _our_fault() -> InvalidInput:
+    """Left unanswered, the message would be sent for ever, and hold up all that is queued behind it."""
+    log.exception("a message could not be converted, and is kept as a dead letter")
+    return InvalidInput("internal-error", "periop could not convert it: its log has the traceback")
+
+
 def _is_cuff(record: VitalsSample | HisEvent) -> bool:
     return isinstance(record, VitalsSample) and bool(record.nibp_sys or record.nibp_dia or record.nibp_mean)
 
 
-def _remember(recent: OrderedDict, key: object, value: object) -> None:  # type: ignore[type-arg]
+def _remember(recent: OrderedDict[K, V], key: K, value: V) -> None:
     recent[key] = value
     recent.move_to_end(key)
     if len(recent) > _REMEMBERED:

@@ -15,6 +15,7 @@ _PADDING = b" \t\r\n\x00\x0b\x1a\x1c"
 _MESSAGE_START = re.compile(rb"[\r\n\x0b](?:\xef\xbb\xbf)?(?=(?:MSH|[BF][HT]S)[^\w\s])")
 _BATCH_SEGMENTS = (b"FHS", b"BHS", b"BTS", b"FTS")
 _HEADER = re.compile(rb"MSH([^\w\s\x80-\xff])((?:(?!\1)[!-/:-@\[-`{-~]){2,5})\1[^\r\n]*")
+_LINE_FEED_BEFORE_SEGMENT = re.compile(r"\n(?=[A-Z][A-Z0-9]{2}\|)")
 _ESCAPE = re.compile(r"\\([FSRET]|X(?:[0-9A-Fa-f]{2})+)\\")
 _ESCAPED = {ord(char): f"\\{letter}\\" for char, letter in zip(DELIMITERS, "FSRET", strict=True)} | {
     code: f"\\X{code:02X}\\" for code in range(0x20)
@@ -88,8 +89,9 @@ class Message:
         text = data.decode(encoding, "backslashreplace")
         if delimiters != DELIMITERS:
             text = text.translate(_to_usual(delimiters))
-        # Where CR ends segments, a line feed inside one is text.
-        lines = (line.strip() for line in text.split("\r" if "\r" in text else "\n"))
+        if "\n" in text:  # where CR ends segments, a line feed is text unless a segment plainly follows it
+            text = _LINE_FEED_BEFORE_SEGMENT.sub("\r", text) if "\r" in text else text.replace("\n", "\r")
+        lines = map(str.strip, text.split("\r"))
         self.segments = [Segment(line.split("|"), delimiters) for line in lines if line]
         self.header = self.segments[0]
         self.header.fields.insert(1, "|")

@@ -6,10 +6,10 @@ from ...schemas.checks import MAX_EXTRA_CHANNELS, channel_name, check_id
 from ...schemas.record import HOUR, InvalidInput
 from ...schemas.units import CHANNEL_LIMITS, OTHER_CHANNEL_LIMITS, within
 from ...schemas.vitals import CHANNELS, VitalsSample
+from ..measures import converted
 from .codes import CUFF_PULSE
 from .conversion import Conversion
 from .rows import Row
-from .values import converted
 
 _CUFF, _LINE = CHANNELS[:3], CHANNELS[3:6]
 

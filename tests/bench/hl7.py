@@ -1,6 +1,6 @@
 """Monitor messages a second through `periop hl7 listen`, pinned to one core, onto Apache Kafka.
 
-    python tests/bench/hl7.py [--connections 100] [--seconds 20]
+    PYTHONPATH=tests python -m bench.hl7 [--connections 100] [--seconds 20]
 
 Each connection is a monitor that waits for its acknowledgement before it sends again. A message is an
 IHE PCD-01 report of 16 rows, of which three are a cuff reading that is new in every tenth message.
@@ -9,7 +9,6 @@ IHE PCD-01 report of 16 rows, of which three are a cuff reading that is new in e
 import argparse
 import asyncio
 import os
-import sys
 import tempfile
 import time
 import uuid
@@ -17,8 +16,6 @@ from contextlib import ExitStack
 from dataclasses import astuple
 from pathlib import Path
 from statistics import quantiles
-
-sys.path[0] = str(Path(__file__).parents[1])  # in place of this folder, whose hl7.py would hide the package
 
 from hospital import SENT, listener_process, obx, oru
 

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import hl7
 import pytest
-from hospital import NOW, at, channels, cuff, heart_rate, message, obx, oru, read, reasons, siu
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from hospital import NOW, at, channels, cuff, heart_rate, message, obx, oru, read, reasons, siu
 from periop.feeds.hl7.convert import convert
 from periop.feeds.hl7.message import Message, Segment, escape, split_messages
 from periop.feeds.hl7.mllp import Deframer, Frame, Verdict, acknowledgement, framed
@@ -43,9 +43,15 @@ def test_a_line_feed_inside_a_note_is_text():
     assert [channels(sample) for sample in read(data).samples] == [{"heart_rate": 71, "spo2": 98}]
 
 
-def test_a_segment_swallowed_by_mixed_endings_refuses_the_message():
-    conversion = read(oru(heart_rate(71) + "\nPID|||P2", heart_rate(99)))
-    assert (conversion.samples, reasons(conversion)) == ([], ["mixed-endings"])
+def test_mixed_endings_do_not_hide_a_change_of_patient():
+    samples = read(oru(heart_rate(71) + "\nPID|||P2", heart_rate(99))).samples
+    assert [(sample.patient_id, sample.heart_rate) for sample in samples] == [("P1", 71), ("P2", 99)]
+
+
+def test_only_a_value_may_be_long():
+    assert read(oru(heart_rate(), obx("X", "x" * 500_000, kind="ED"), "NTE|" + "x" * 9_000)).samples
+    for data in (oru(*[heart_rate()] * 2_000), oru(heart_rate(), patient="PID|||" + "a~" * 2_000)):
+        assert reasons(read(data)) == ["too-large"]
 
 
 def test_a_file_may_hold_a_batch_or_frames():
