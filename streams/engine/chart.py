@@ -26,6 +26,10 @@ Series = tuple[tuple[int, ...], tuple[float, ...]]
 chronological = attrgetter("occurred_at", "event_id")
 
 
+def last_scored_phase(outcome: str) -> Phase:
+    return Phase.AWAKE if outcome == "pain" else Phase.RECOVERY
+
+
 def supersedes(new: his.HisEvent, old: his.HisEvent) -> bool:
     """The higher revision holds. The rest of the comparison only makes a tie fall the same way every time."""
 
@@ -80,7 +84,7 @@ class Course:
 
     def horizon(self, outcome: str) -> int:
         """Nothing from this time on is an input: what follows waking would give the pain label away."""
-        last = RANK[Phase.AWAKE if outcome == "pain" else Phase.RECOVERY]
+        last = RANK[last_scored_phase(outcome)]
         return min((at for phase, at in self.reached_at.items() if RANK[phase] >= last), default=NEVER)
 
 

@@ -7,10 +7,10 @@ import numpy as np
 
 from ...models.inputs import Floats
 from ...schemas.his import HisEvent
-from ...schemas.phases import ENDED, MONITORED, Phase
+from ...schemas.phases import ENDED, MONITORED, RANK, Phase
 from ...schemas.record import MINUTE, SECOND
 from .alerts import AlertBook
-from .chart import NEVER, Chart, Course, chronological, standing
+from .chart import NEVER, Chart, Course, chronological, last_scored_phase, standing
 from .monitor import Monitor, MonitorState
 from .settings import EngineSettings
 
@@ -114,6 +114,12 @@ class Operation:
         if self.status.freed and phase not in ENDED:
             return Phase.CLOSED
         return Phase.IN_ROOM if phase is Phase.BOOKED and self.monitor.reach >= 0 else phase
+
+    def phase_as_input(self, outcome: str) -> Phase:
+        """It stops at the horizon and ignores closing, or a score would depend on when it was last made."""
+        begun = Phase.IN_ROOM if self.monitor.reach >= 0 else Phase.BOOKED
+        furthest = max([begun, *self.course.reached_at], key=RANK.__getitem__)
+        return min(furthest, last_scored_phase(outcome), key=RANK.__getitem__)
 
     def bin_start(self, at: int, width: int) -> int:
         """Bins count from the minute of entering the room, so that theatres do not all score at once."""

@@ -31,7 +31,7 @@ def view(operation: Operation, model: Model, at: int, *, open_bin: bool) -> View
     cache = operation.caches.setdefault(identity.digest, BinCache())
     start, bins, closed = _bins(operation, model, cache, at, open_bin)
 
-    facts = {**chart.facts, "phase": operation.phase.lower()}
+    facts = {**chart.facts, "phase": operation.phase_as_input(identity.outcome).lower()}
     began = operation.course.reached_at.get(Phase.IN_ROOM, start if len(bins) else None)
     if began is not None:
         facts["elapsed_min"] = max(at - began, 0) / MINUTE

@@ -192,3 +192,11 @@ def test_bins_count_from_entering_the_room_so_a_shift_in_time_changes_nothing():
         return [(e.event_time - minute(shift), e.probability) for e in risks(outputs)]
 
     assert scores(0) == scores(7)
+
+
+def test_the_phase_as_an_input_stops_at_waking():
+    dose = facts(event(his.DrugDose("morphine", 5, "mg"), 9))
+    _, seen = run(
+        vitals(0, 12), facts(step("AWAKE", 12)), facts(step("OUT_OF_ROOM", 15)), dose, clock(10_000)
+    )
+    assert [inputs.facts["phase"] for inputs in seen] == ["in_room"] * 2 + ["awake"] * 3
