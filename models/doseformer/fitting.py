@@ -20,6 +20,9 @@ from .training import Trainer
 from .whole import prefix_log_odds
 
 CALIBRATION_FOLDS = 5
+CASE_WEIGHT = 0.3
+"""Below 1, so a stage needs more events for a knot of its own. Operations end at different stages, and noise
+between knots would put their last scores in the wrong order."""
 FINE_TUNING_RATE = 0.3
 """Of the bundle's learning rate, unless the settings give one."""
 
@@ -29,6 +32,10 @@ class Scored(NamedTuple):
 
     labels: Floats
     log_odds: list[Floats]
+
+    @classmethod
+    def mean(cls, labels: Floats, members: Sequence[list[Floats]]) -> "Scored":
+        return cls(labels, [np.mean(own, axis=0) for own in zip(*members, strict=True)])
 
     @property
     def last(self) -> tuple[Floats, Floats]:
@@ -42,7 +49,7 @@ class Scored(NamedTuple):
         """The calibration, and the threshold for last scores."""
         lengths = np.array([len(own) for own in self.log_odds])
         stages = np.concatenate([np.arange(1, length + 1) for length in lengths])
-        labels, weights = self.labels.repeat(lengths), (1 / lengths).repeat(lengths)
+        labels, weights = self.labels.repeat(lengths), (CASE_WEIGHT / lengths).repeat(lengths)
         calibration = Calibration.fit(np.concatenate(self.log_odds), labels, stages, weights)
         return calibration, best_threshold(self.labels, calibration(*self.last))
 
@@ -74,8 +81,7 @@ def refit(
     if chosen.refit == "fine-tune":
         return _trained(cohort, chosen, seed, progress, model.members)
     scheme = f"recalibration, {CALIBRATION_FOLDS}-fold cross-validation by patient"
-    each = zip(*(prefix_log_odds(member, cohort) for member in model.members), strict=True)
-    scored = Scored(cohort.labels, [np.mean(own, axis=0) for own in each])
+    scored = Scored.mean(cohort.labels, [prefix_log_odds(member, cohort) for member in model.members])
     return _fitted(model.members, before, cohort, np.arange(len(cohort)), scored, scheme, seed)
 
 
@@ -85,7 +91,7 @@ def trained_members(
     seed: int,
     epoch_done: Callable[[], None],
     starts: Sequence[Member] = (),
-    kind: type[Trainer] = Trainer,
+    kind: Callable[..., Trainer] = Trainer,
 ) -> Iterator[tuple[Trainer, Indices]]:
     """Each member's trainer, with the cases that its weights, scales and graph have never seen."""
     if not cohort.spec.channels:

@@ -26,7 +26,7 @@ NONE = -1
 
 Integers = NDArray[np.int64]
 
-_LENGTH = 2_048  # a dot product stays below 2**24
+_LENGTH = 2_048  # every sum of products stays below 2**24
 _ROW_BITS = 24
 _USUALLY_ENOUGH = 10  # cells
 _BARRED = -(2**62)
@@ -56,6 +56,7 @@ class Graph:
         self.embeddings = np.empty((0, embeddings.shape[1]), EMBEDDING)
         self._directions = np.empty(self.embeddings.shape, np.float32)
         self.owners, self.offsets, self._cells = np.empty((3, 0), np.int64)
+        self._squares = np.empty(0, np.float32)
         self.outcomes = np.empty(0, np.int8)
         """1 or -1, and 0 if unknown."""
         self._by_cell: Integers | None = None
@@ -80,6 +81,7 @@ class Graph:
         self._size, new = end, slice(first, end)
         self.offsets[new], self.embeddings[new], self.owners[new] = offsets, embeddings, owners
         self._directions[new] = _directions(self.embeddings[new])
+        self._squares[new] = (self._directions[new] ** 2).sum(1)
         self._cells[new] = (self._directions[new] @ self._centres.T).argmax(1)
         if self._by_cell is not None:
             keys = self._cell_keys(first)
@@ -103,12 +105,14 @@ class Graph:
             barred = self.owners[: len(rows)] == owners[block, None]
             later = rows[self.cohort_size :]
             barred[:, self.cohort_size :] |= (later < first[:, None]) | (later >= end[:, None])
-            best = _best(directions[block] @ self._directions[: len(rows)].T, rows, barred, count)
+            products = directions[block] @ self._directions[: len(rows)].T
+            best = _best(products, self._squares[: len(rows)], rows, barred, count)
             found[block, : best.shape[1]] = best
         for index in np.flatnonzero(~small):
             rows = self._within_reach(directions[index], *spans[index])
-            similarity = self._directions.take(rows, 0) @ directions[index]
-            best = _best(similarity[None], rows, self.owners.take(rows)[None] == owners[index], count)
+            products = self._directions.take(rows, 0) @ directions[index]
+            barred = self.owners.take(rows) == owners[index]
+            best = _best(products[None], self._squares.take(rows), rows, barred[None], count)
             found[index, : best.shape[1]] = best
         return found
 
@@ -133,16 +137,23 @@ class Graph:
         return np.sort(self._cells[first : self._size] << _ROW_BITS | np.arange(first, self._size))
 
     def _keep(self, rows: Indices, room: int) -> None:
-        for name in ("embeddings", "owners", "offsets", "outcomes", "_directions", "_cells"):
+        for name in ("embeddings", "owners", "offsets", "outcomes", "_directions", "_squares", "_cells"):
             old = getattr(self, name)
             new = np.zeros((room, *old.shape[1:]), old.dtype)
             new[: len(rows)] = old[rows]
             setattr(self, name, new)
 
 
-def _best(similarity: NDArray[np.float32], rows: Indices, barred: NDArray[np.bool_], count: int) -> Indices:
-    """The row is part of the key, so that a tie always goes to the later node."""
-    keys = similarity.astype(np.int64)
+def _best(
+    products: NDArray[np.float32],
+    squares: NDArray[np.float32],
+    rows: Indices,
+    barred: NDArray[np.bool_],
+    count: int,
+) -> Indices:
+    """By distance, which rounding disturbs far less than it does a cosine near 1. A tie goes to the later."""
+    products += products - squares
+    keys = products.astype(np.int64)
     keys <<= _ROW_BITS
     keys |= rows
     keys[barred] = _BARRED

@@ -103,7 +103,7 @@ class DoseFormer(nn.Module):
     def convolve(self, windows: Tensor) -> Tensor:  # [..., WINDOW * X] -> [..., 80]
         for layer in self.cnn:
             windows = layer(windows).relu_()
-        return windows.unflatten(-1, (WINDOW, CNN_CHANNELS)).mean(-2)  # global average pooling
+        return torch.unflatten(windows, -1, (WINDOW, CNN_CHANNELS)).mean(-2)  # global average pooling
 
     def begin(self, static: Tensor) -> Memory:  # [B, S]
         """The LSTM starts from what was known before the operation."""
@@ -113,14 +113,18 @@ class DoseFormer(nn.Module):
     def encode(self, convolved: Tensor, memory: Memory) -> tuple[Tensor, Tensor, Memory]:  # [B, T, 80]
         state = memory.hidden[None].contiguous(), memory.cell[None].contiguous()
         outputs, (hidden, cell) = self.lstm(self.dropout(convolved), state)  # O  [B, T, F]
+        return self.pool(outputs, memory._replace(hidden=hidden[0], cell=cell[0].to(memory.cell.dtype)))
 
-        # 5.2.2 Attention. The shapes in equation 2 do not agree: K alone gives one score for each bin.
+    # 5.2.2 Attention
+
+    def pool(self, outputs: Tensor, memory: Memory) -> tuple[Tensor, Tensor, Memory]:  # [B, T, F]
+        """The shapes in the paper's equation 2 do not agree: K alone gives one score for each bin."""
         scores = self.time_key(self.time_query(outputs).tanh())  # (1)  [B, T, 1]
         mass = scores.to(memory.cell.dtype).clamp(-SCORE_LIMIT, SCORE_LIMIT).exp()
         denominator = memory.denominator[:, None] + mass.cumsum(1)  # (2)  a softmax over each prefix
         numerator = memory.numerator[:, None] + (mass * outputs).cumsum(1)
         embeddings = numerator / denominator  # (3)  h  [B, T, F]
-        return embeddings, mass[..., 0], Memory(hidden[0], cell[0], numerator[:, -1], denominator[:, -1])
+        return embeddings, mass[..., 0], Memory(*memory[:2], numerator[:, -1], denominator[:, -1])
 
     # 5.3.2 Input construction
 

@@ -140,8 +140,8 @@ class Steps:
         cuts = np.cumsum([TRACE * channels, (WINDOW - 1) * width, 3 * hidden + 1])
         states, masses = np.zeros((count, cuts[-1])), np.zeros(count)
         traces, earlier, memories = states[:, : cuts[0]], states[:, cuts[0] : cuts[1]], states[:, cuts[1] :]
-        for step, committed in self._resumed.items():
-            states[step] = committed.states[index]
+        for root, committed in self._resumed.items():
+            states[root] = committed.states[index]
         if self._fresh:
             static = flagged(member.scales.static(self._statics[list(self._fresh.values())]))
             memories[list(self._fresh)] = torch.cat(network.begin(torch.from_numpy(static)), 1).numpy()

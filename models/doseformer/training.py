@@ -1,7 +1,7 @@
 """Trains one network on every prefix of a cohort's operations, encoder and graph attention together."""
 
 from collections.abc import Callable, Iterator
-from math import ceil
+from math import ceil, log
 from typing import Any
 
 import numpy as np
@@ -32,21 +32,26 @@ FORECAST_BINS = 6
 class Trainer:
     """Seeded: the same cohort, settings and seed give the same weights on the same machine."""
 
-    network_type = DoseFormer
-
-    def __init__(self, cohort: Cohort, settings: Settings, seed: int, start: Member | None = None) -> None:
+    def __init__(
+        self,
+        cohort: Cohort,
+        settings: Settings,
+        seed: int,
+        start: Member | None = None,
+        network: type[DoseFormer] = DoseFormer,
+    ) -> None:
         """With `start`, training goes on from that member's weights and keeps its scales."""
         self.settings, self.random = settings, np.random.default_rng(seed)
         torch.manual_seed(seed)
         self.scales = start.scales if start else fit_scales(cohort)
         self.data = Sequences(cohort, self.scales)
         self.patients = np.unique(self.data.patients, return_inverse=True)[1]
-        self.network = self.network_type(settings.shape, *widths(cohort.spec)[1:], settings.dropout)
+        self.network = network(settings.shape, *widths(cohort.spec)[1:], settings.dropout)
         if start:
             self.network.load_state_dict(start.network.state_dict())
-        else:
-            rate = (cohort.labels.sum() + 1) / (len(cohort) + 2)
-            torch.nn.init.constant_(self.network.get_parameter("head.2.bias"), np.log(rate / (1 - rate)))
+        # The head begins at this cohort's rate, so that no weight is bent to make up for another.
+        earlier = start.graph.outcomes[: start.graph.cohort_size] > 0 if start else np.empty(0)
+        self.network.get_parameter("head.2.bias").data += _log_odds_of(cohort.labels) - _log_odds_of(earlier)
         self.running = torch.from_numpy(flagged(self.scales.running(self.data.running))).float()
         self.encoded = torch.zeros(len(self.running), settings.shape.hidden)
         """Each prefix's embedding when it was last trained on."""
@@ -84,9 +89,12 @@ class Trainer:
 
     def through_graph(self, h: Tensor, cases: Indices) -> Tensor:  # [B, T, F] -> [B, T, F]
         """Every prefix looks at other operations as they ended."""
-        others = self.random.permutation(len(self.patients))[:SAMPLED_NODES]
+        others = self.sampled_nodes()
         barred = self.patients[cases, None, None] == self.patients[others]
         return self.attend(h, self.encoded[self.data.lasts[others]], others, barred)
+
+    def sampled_nodes(self) -> Indices:
+        return self.random.permutation(len(self.patients))[:SAMPLED_NODES]
 
     def attend(self, h: Tensor, nodes: Tensor, others: Indices, barred: NDArray[np.bool_]) -> Tensor:
         known = self.random.random(len(others)) >= UNKNOWN_OUTCOMES
@@ -156,6 +164,10 @@ class Trainer:
         measured = ~future.isnan() & real[..., None]
         errors: Tensor = (self.forecaster(h[:, :-FORECAST_BINS]) - future.nan_to_num()) ** 2 * measured
         return (errors.sum((0, 1)) / (measured.sum((0, 1)) + 20)).mean()
+
+
+def _log_odds_of(labels: NDArray[Any]) -> float:
+    return log((labels.sum() + 1) / (len(labels) - labels.sum() + 1))
 
 
 def _fast_bfloat16() -> bool:

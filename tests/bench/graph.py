@@ -1,4 +1,4 @@
-"""What a DoseFormer score costs as the graph grows, and as an operation goes on: python tests/bench/graph.py"""
+"""What a DoseFormer score costs as the graph grows and an operation goes on: python tests/bench/graph.py"""
 
 import json
 from dataclasses import replace
