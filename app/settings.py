@@ -1,6 +1,9 @@
 """Settings, from flags, then PERIOP_* variables, then a TOML file."""
 
+import re
 import tomllib
+from collections import Counter
+from dataclasses import astuple
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -10,6 +13,7 @@ from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, Settings
 
 from ..schemas.record import InvalidInput
 from ..streams.cluster import Cluster, Topics
+from .connections import KafkaSettings, RegistrySettings
 
 if TYPE_CHECKING:
     from ..storage.archive import Archive
@@ -29,6 +33,8 @@ class Settings(BaseSettings):
     broker: str = "localhost:9092"
     prefix: str = "periop"
     topics: dict[str, str] = {}
+    kafka: KafkaSettings = KafkaSettings()
+    registry: RegistrySettings = RegistrySettings()
     database: SecretStr | None = None
     pseudonym_key: SecretStr | None = None
     board_password: SecretStr | None = None
@@ -64,7 +70,15 @@ class Settings(BaseSettings):
             raise InvalidInput(
                 "bad-setting", f"[topics] has no {min(unknown)}: {', '.join(Topics.__annotations__)}"
             )
-        return Cluster(self.broker.removeprefix("kafka://"), self.prefix, self.topics)
+        topics = Topics.named(self.prefix, **self.topics)
+        for name, uses in Counter(astuple(topics)).items():
+            if uses > 1:
+                raise InvalidInput("bad-setting", f"{name} is named for {uses} topics: each needs its own")
+            if not re.fullmatch(r"[A-Za-z0-9._-]{1,249}", name):
+                raise InvalidInput("bad-setting", f"{name!r} is no topic name: use letters, digits and . _ -")
+        broker = ",".join(address.strip().removeprefix("kafka://") for address in self.broker.split(","))
+        framing, kafka = self.registry.framing(topics), self.kafka
+        return Cluster(broker, self.prefix, self.topics, framing, kafka.transport(), kafka.login())
 
     def database_url(self) -> str:
         if self.database is None:

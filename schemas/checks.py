@@ -9,7 +9,7 @@ import msgspec
 from msgspec.structs import replace
 
 from . import his
-from .record import MINUTE, InvalidInput, as_datetime
+from .record import DAY, MINUTE, InvalidInput, as_datetime
 from .units import (
     OTHER_CHANNEL_LIMITS,
     PATIENT_LIMITS,
@@ -27,6 +27,7 @@ EARLIEST = 0
 MAX_CLOCK_LEAD = 5 * MINUTE
 """Below the allowed lateness, so that a fast clock cannot make an operation's other samples late."""
 
+MAX_BOOKING_LEAD = 3_653 * DAY
 MAX_REVISION = 2**62
 HASHED = "hashed:"
 """Marks a patient id in a dead letter from matching, so that sending it again does not hash it twice."""
@@ -83,6 +84,8 @@ def checked(event: his.HisEvent, now: int, key: bytes) -> his.HisEvent:
             check_id(field, text)
     check_time("occurred_at", event.occurred_at, now)
     check_time("recorded_at", event.known_at, now)
+    if event.booking and not EARLIEST <= (event.booking.scheduled_at or 0) <= now + MAX_BOOKING_LEAD:
+        raise InvalidInput("bad-event", "scheduled_at is not between 1970 and ten years from now")
     field = his.BODY_FIELDS[type(bodies[0])]
     _check_sizes(field, msgspec.to_builtins(bodies[0]))
     patient_id = event.patient_id and pseudonym(event.patient_id, key)

@@ -1,6 +1,7 @@
 """Records to bytes and back. The default framing is Avro's single-object encoding."""
 
 import json
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cache
 from io import BytesIO
@@ -8,6 +9,7 @@ from typing import Any, Protocol, TypeVar
 
 import fastavro
 import msgspec
+from fastavro.read import SchemaResolutionError
 from fastavro.schema import fingerprint, to_parsing_canonical_form
 
 from .avsc import CONTRACTS, FOLDER, current_file
@@ -26,6 +28,8 @@ class Reading:
     kind: type[Record]
     writer: Any
     reader: Any
+    convert: Callable[[Any], Any] | None = None
+    """Brings the fields' times to milliseconds."""
 
 
 class Framing(Protocol):
@@ -35,6 +39,15 @@ class Framing(Protocol):
 
     def split(self, message: bytes) -> tuple[Reading, bytes]:
         """The message's schema and body. Raises `InvalidInput` if the header is not understood."""
+
+    def knows(self, messages: Iterable[bytes | None]) -> bool:
+        """Whether `split` can do these without asking a registry."""
+
+    async def learn(self, messages: Iterable[bytes | None]) -> None:
+        """Wait, through any outage, until it knows them."""
+
+    async def ready(self) -> None:
+        """Wait, through any outage, until `header` has nothing to ask."""
 
 
 def _parse(text: str) -> Any:
@@ -76,7 +89,19 @@ class SingleObject:
             return reading, message[10:]
         if message[:2] == b"\xc3\x01":
             raise InvalidInput("unknown-schema", f"no known schema has the fingerprint {message[2:10].hex()}")
-        raise InvalidInput("not-avro", "the message does not start with C3 01, Avro's single-object marker")
+        hint = ": if it has Confluent's framing, name the registry" if message[:1] == b"\0" else ""
+        raise InvalidInput(
+            "not-avro", f"the message does not start with C3 01, Avro's single-object marker{hint}"
+        )
+
+    def knows(self, messages: Iterable[bytes | None]) -> bool:
+        return True
+
+    async def learn(self, messages: Iterable[bytes | None]) -> None:
+        """Every schema is in the package."""
+
+    async def ready(self) -> None:
+        """Every schema is in the package."""
 
 
 SINGLE_OBJECT = SingleObject()
@@ -96,17 +121,24 @@ def decode_fields(message: bytes, framing: Framing = SINGLE_OBJECT) -> tuple[typ
     stream = BytesIO(body)
     try:
         fields: Any = fastavro.schemaless_reader(stream, reading.writer, reading.reader)
+    except SchemaResolutionError as error:
+        raise InvalidInput(
+            "bad-schema", f"the writer's schema does not fit ours: {str(error)[:200]}"
+        ) from error
     except Exception as error:  # fastavro raises whatever a corrupt body happens to trip
         cause = f"the body is not a valid {reading.kind.__name__} ({type(error).__name__})"
         raise InvalidInput("corrupt", cause) from error
     if stream.tell() != len(body):
         raise InvalidInput("corrupt", f"{len(body) - stream.tell()} bytes follow the {reading.kind.__name__}")
-    return reading.kind, fields
+    return reading.kind, reading.convert(fields) if reading.convert else fields
 
 
 def decode_any(message: bytes, framing: Framing = SINGLE_OBJECT) -> Record:
     kind, fields = decode_fields(message, framing)
-    return msgspec.convert(fields, kind)
+    try:
+        return msgspec.convert(fields, kind)
+    except msgspec.ValidationError as error:
+        raise InvalidInput("corrupt", f"the body is not a valid {kind.__name__}: {error}") from error
 
 
 def decode(message: bytes, kind: type[R], framing: Framing = SINGLE_OBJECT) -> R:

@@ -40,6 +40,7 @@ class Publisher:
     @classmethod
     @asynccontextmanager
     async def open(cls, cluster: Cluster) -> AsyncIterator["Publisher"]:
+        await cluster.framing.ready()
         producer = AIOKafkaProducer(
             **cluster.client_options(),
             enable_idempotence=True,

@@ -3,10 +3,12 @@
 What names no operation goes on to matching.
 """
 
+import asyncio
 import time
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from itertools import chain
+from typing import NamedTuple
 
 import numpy as np
 from aiokafka import ConsumerRecord, TopicPartition
@@ -33,6 +35,14 @@ Packed = tuple[Rows, tuple[str, ...]]
 _NO_SAMPLES: list[Packed] = [(np.empty(0, row_type()), ())]
 
 
+class _Stall(NamedTuple):
+    """Records whose schemas are being fetched. The other partitions go on without them."""
+
+    records: list[ConsumerRecord]
+    learning: asyncio.Task[None]
+    later: list[ConsumerRecord]
+
+
 class Sequencer:
     role = "sequencer"
 
@@ -45,9 +55,12 @@ class Sequencer:
             cluster.framing, publisher, graph, key, now,
         )  # fmt: skip
         self._merge = Merge((), 0)
+        self._stalled: dict[TopicPartition, _Stall] = {}
 
     async def assigned(self, partitions: Collection[TopicPartition]) -> None:
-        self._merge = Merge(partitions, time.monotonic())
+        for stall in self._stalled.values():
+            stall.learning.cancel()
+        self._merge, self._stalled = Merge(partitions, time.monotonic()), {}
 
     async def handle(self, arrived: dict[TopicPartition, Arrived]) -> None:
         now, now_s = self._now(), time.monotonic()
@@ -59,13 +72,14 @@ class Sequencer:
             headers = [*record.headers, *letter.headers()]
             messages.append(Message(self._names.dead_letters, record.key, record.value, headers=headers))
 
-        for tp, (records, behind) in arrived.items():
+        for tp, (fetched, behind) in arrived.items():
+            records = self._readable(tp, fetched)
             run: Run | None = None
             if records and tp.topic == self._names.vitals:
                 run = read_vitals(records, self._framing, now, self._key, refuse)
             elif records:
                 run = read_facts(records, self._framing, now, self._key, refuse)
-            self._merge.add(tp, run, behind=behind, now_s=now_s)
+            self._merge.add(tp, run, behind=behind or tp in self._stalled, now_s=now_s)
         messages += self._messages(self._merge.release(now_s), now)
         await self._publisher.deliver(messages)
 
@@ -73,10 +87,26 @@ class Sequencer:
         """What is still waiting to be merged is read again by the next owner."""
 
     def unfinished(self) -> dict[TopicPartition, int]:
-        return self._merge.waiting_from()
+        return {
+            tp: stall.records[0].offset for tp, stall in self._stalled.items()
+        } | self._merge.waiting_from()
 
     def full(self) -> Collection[TopicPartition]:
-        return self._merge.full()
+        return [*self._merge.full(), *self._stalled]
+
+    def _readable(self, tp: TopicPartition, records: list[ConsumerRecord]) -> list[ConsumerRecord]:
+        if stall := self._stalled.get(tp):
+            if not stall.learning.done():
+                stall.later.extend(records)
+                return []
+            stall.learning.result()
+            del self._stalled[tp]
+            return stall.records + self._readable(tp, stall.later + records)
+        if self._framing.knows(record.value for record in records):
+            return records
+        learning = asyncio.create_task(self._framing.learn([record.value for record in records]))
+        self._stalled[tp] = _Stall(records, learning, [])
+        return []
 
     def _messages(self, runs: Sequence[Run], now: int) -> Iterator[Message]:
         arrived = chain.from_iterable(run.facts for run in runs if isinstance(run, FactRun))

@@ -9,6 +9,7 @@ import numpy as np
 from aiokafka import TopicPartition
 
 from periop.schemas import his, wire
+from periop.schemas.dead_letters import DeadLetter
 from periop.schemas.journal import Journalled
 from periop.schemas.record import MINUTE
 from periop.schemas.unmatched import Unmatched
@@ -40,19 +41,40 @@ def of_patient(patient, body, at_min, event_id, **envelope):
     return event(body, at_min, event_id, None, patient_id=f"patient {patient}", **envelope)
 
 
+def simulated(suite, by_location):
+    """Without the samples taken at the very instant that a patient left, which belong to nobody."""
+    named, located = ([record for _, record in suite.stream(0, by_location=b)] for b in (False, True))
+    leaving = (his.Step.OUT_OF_ROOM, his.Step.OUT_OF_RECOVERY)
+    events = standing(record for record in named if isinstance(record, his.HisEvent))
+    exits = {(e.operation_id, e.occurred_at) for e in events if e.milestone and e.milestone.step in leaving}
+    return [
+        pair[by_location]
+        for pair in zip(named, located, strict=True)
+        if (pair[0].operation_id, getattr(pair[0], "observed_at", None)) not in exits
+    ]
+
+
 class Ward:
-    def __init__(self, settings=None, lateness_s=600):
-        self.cluster, self.now = Cluster(""), minute(10_000)
+    def __init__(self, settings=None, lateness_s=600, cluster=None):
+        self.cluster, self.now = cluster or Cluster(""), minute(10_000)
         self.matcher = Matcher(settings)
         self.engine = Engine([Probe()], settings=EngineSettings(allowed_lateness_s=lateness_s))
         self.log, self.journal, self.refusals, self.outputs = [], [], [], []
+        self.letters = []
+        """The sequencer's. The matcher's are `refusals`."""
         self._offsets = defaultdict(count)
         self._sequencer = Sequencer(self.cluster, self, SimpleNamespace(version=0), KEY, lambda: self.now)
 
     def send(self, *records):
         """As one poll."""
+        self.send_messages(input_message(self.cluster, record) for record in records)
+        assert self.letters == []
+        return self
+
+    def send_messages(self, messages):
+        """Returns each one's topic and offset."""
         polled = defaultdict(list)
-        for topic, key, value, *_ in (input_message(self.cluster, record) for record in records):
+        for topic, key, value, *_ in messages:
             where = {"topic": topic, "partition": 0, "offset": next(self._offsets[topic]), "headers": ()}
             polled[TopicPartition(topic, 0)].append(SimpleNamespace(key=key, value=value, **where))
 
@@ -61,7 +83,7 @@ class Ward:
             await self._sequencer.handle({tp: Arrived(got, behind=False) for tp, got in polled.items()})
 
         asyncio.run(poll())
-        return self
+        return {(record.topic, record.offset) for got in polled.values() for record in got}
 
     def wait(self, duration):
         until = self.now + duration
@@ -73,7 +95,9 @@ class Ward:
 
     async def deliver(self, messages):
         for message in messages:
-            assert message.topic != self.cluster.topics.dead_letters, message.headers
+            if message.topic == self.cluster.topics.dead_letters:
+                self.letters.append(DeadLetter.read(message.key, message.value, message.headers, self.now))
+                continue
             assert len(message.value) < 1_000_000
             record = wire.decode_any(message.value)
             (self._match if isinstance(record, Unmatched) else self._score)(record)

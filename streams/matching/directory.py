@@ -44,18 +44,17 @@ class Directory:
         self._by_location, self._by_patient, self._by_event = Index(), Index(), Index()
         self._loose_by_patient = Index()
         self._merge_ids: set[str] = set()
+        self.identities = Identities()
         for name, case in cases.items():
             self._by_event.add(case.own, name)
             self._outline(name)
         for event_id, revisions in loose.items():
             for revision in revisions:
                 self._index_loose(event_id, revision)
-        self.identities = self._merged()
         self._stale_cases: set[str] = set()
         self._stale_patients: set[str] = set()
         self._stale_merges = False
-        for name in cases:
-            self._place(name, Changes())
+        self._derive()
 
     def is_open(self, name: str) -> bool:
         return name in self.cases and not self.cases[name].sealed
@@ -65,8 +64,9 @@ class Directory:
         return [visit for name in names for visit in self._visits[name] if visit.location == location]
 
     def visits_of(self, patient: str) -> list[Visit]:
-        names = self._by_patient.of(*self.identities.group(patient))
-        return [visit for name in names for visit in self._visits.get(name, ())]
+        group = self.identities.group(patient)
+        visits = (visit for name in self._by_patient.of(*group) for visit in self._visits.get(name, ()))
+        return [visit for visit in visits if visit.patients & group]
 
     def add(self, fact: Fact, now: int) -> Iterator[Refusal]:
         event = fact.event
@@ -115,12 +115,18 @@ class Directory:
                 del self.loose[event_id]
                 why = f"no operation of its patient took it within {keep // DAY} days"
                 yield from (refused_fact(r.fact, "no-operation", why) for r in revisions if not r.used)
+        self._derive()
+
+    def _derive(self) -> None:
+        """After letting go too, so that what is left is just what a restored directory would have."""
         self.identities = self._merged()
+        for name in self.cases:
+            self._place(name, Changes())
 
     def _add_own(self, name: str, fact: Fact, now: int) -> None:
         if name not in self.cases and len(self.cases) >= MAX_CASES:
             idle = (other for other in self.cases if other not in self._visits)
-            self._forget(next(idle, next(iter(self.cases))))
+            self._stale_patients |= self._forget(next(idle, next(iter(self.cases))))
         case, event = self.cases.setdefault(name, Case(name, now)), fact.event
         held = case.own.get(event.event_id)
         room = len(case.own) < MAX_FACTS * (2 if event.milestone or event.cancellation else 1)
@@ -211,7 +217,7 @@ class Directory:
 
     def _corrections(self, case: Case, group: frozenset[str]) -> dict[str, Fact]:
         """Later revisions, without an operation id, of events that named this operation."""
-        found = {}
+        found, group = {}, group or self._outlines[case.operation_id].patients
         for event_id in sorted(i for i in case.own if i in self.loose):
             own = case.own[event_id]
             for loose in current(self.loose[event_id]):
@@ -281,14 +287,15 @@ class Directory:
         case.sent = {i: fact for i, fact in case.sent.items() if i in needed or lasting(fact.event)}
         case.sealed = True
         self._outline(name)
-        self._place(name, Changes())
 
-    def _forget(self, name: str) -> None:
-        case = self.cases.pop(name)
+    def _forget(self, name: str) -> frozenset[str]:
+        """Returns its patients."""
+        case, patients = self.cases.pop(name), self._outlines.pop(name, Outline()).patients
         self._by_event.discard(case.own, name)
-        self._by_patient.discard(self._outlines.pop(name, Outline()).patients, name)
+        self._by_patient.discard(patients, name)
         self._by_location.discard((visit.location for visit in self._visits.pop(name, ())), name)
         self._stale_cases.discard(name)
+        return patients
 
 
 def _withdrawn(fact: Fact) -> Fact:

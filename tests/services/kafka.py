@@ -6,6 +6,9 @@ import subprocess
 import uuid
 from pathlib import Path
 
+import trustme
+from cryptography.hazmat.primitives import serialization
+
 from . import Unavailable, free_port, listening, wait_until
 
 JARS = Path(__file__).parents[2] / "build" / "kafka"
@@ -96,3 +99,39 @@ class Kafka:
     def __exit__(self, *_):
         for broker in self.brokers:
             broker.kill()
+
+
+class SecureKafka(Kafka):
+    """It demands TLS, a client certificate and a login. `settings` are the PERIOP_* values that get in."""
+
+    USER, PASSWORD = "periop", "a-password-for-the-tests"
+
+    def __init__(self, folder):
+        authority = trustme.CA()
+        ca, server, client = (folder / f"{name}.pem" for name in ("ca", "server", "client"))
+        authority.cert_pem.write_to_path(ca)
+        authority.issue_cert("periop").private_key_and_cert_chain_pem.write_to_path(client)
+        issued = authority.issue_cert("127.0.0.1")
+        key = serialization.load_pem_private_key(issued.private_key_pem.bytes(), None)
+        form = serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
+        server.write_bytes(key.private_bytes(*form) + issued.cert_chain_pems[0].bytes())
+        modules = "org.apache.kafka.common.security"
+        scram = f"{modules}.scram.ScramLoginModule required;"
+        plain = f'{modules}.plain.PlainLoginModule required user_{self.USER}="{self.PASSWORD}";'
+        listener = {
+            "ssl.keystore.type": "PEM",
+            "ssl.keystore.location": server,
+            "ssl.truststore.type": "PEM",
+            "ssl.truststore.location": ca,
+            "ssl.client.auth": "required",
+            "sasl.enabled.mechanisms": "SCRAM-SHA-512,SCRAM-SHA-256,PLAIN",
+            "scram-sha-512.sasl.jaas.config": scram,
+            "scram-sha-256.sasl.jaas.config": scram,
+            "plain.sasl.jaas.config": plain,
+        }
+        users = [
+            f"--add-scram=SCRAM-SHA-{bits}=[name={self.USER},password={self.PASSWORD}]" for bits in (256, 512)
+        ]
+        config = {f"listener.name.client.{name}": value for name, value in listener.items()}
+        super().__init__(folder, config=config, format_options=users, protocol="SASL_SSL")
+        self.settings = {"ca_file": ca, "cert_file": client, "username": self.USER, "password": self.PASSWORD}

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
-from ward import Ward, monitor, of_patient, step
+from ward import Ward, monitor, of_patient, simulated, step
 
 from periop.feeds.simulator import Suite
 from periop.schemas import his
@@ -288,7 +288,7 @@ def test_a_simulated_day_by_location_ends_as_it_does_with_operation_ids(batch):
     suite = Suite(12, seed=3, theatres=4, sample_period_s=20, late_share=0.5, correction_share=0.3)
     wards = []
     for by_location in (False, True):
-        records = [record for _, record in suite.stream(0, by_location=by_location)]
+        records = simulated(suite, by_location)
         wards.append(ward := Ward())
         for i in range(0, len(records), batch):
             ward.send(*records[i : i + batch])
