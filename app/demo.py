@@ -2,25 +2,31 @@
 
 import asyncio
 import secrets
+import time
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import groupby
+from math import inf
 from pathlib import Path
 
+from aiokafka import AIOKafkaConsumer
 from rich.console import Console, Group
 from rich.live import Live
 from rich.text import Text
 from sqlalchemy import URL
 
 from ..feeds.simulator import Suite
-from ..feeds.stream import Timed, paced
+from ..feeds.stream import Timed
 from ..models.bundle import Bundle
+from ..schemas.checks import MAX_CLOCK_LEAD
 from ..schemas.outputs import AlertEvent, AlertState, RiskEvent, Trigger
 from ..schemas.record import DAY, MINUTE, SECOND, InvalidInput
 from ..storage.archive import Archive
-from ..streams.admin import lag, reader
+from ..streams.admin import reader
+from ..streams.agent import Agent
 from ..streams.client import subscribe, wall_clock
 from ..streams.cluster import Cluster
 from ..streams.publisher import Publisher, input_message
@@ -61,7 +67,7 @@ class Demo:
         self._scoring = Scoring([Bundle.read(name) for name in BUNDLES])
         self._time = 0
         """Simulated. It stands in for the wall clock everywhere."""
-        self._tally, self._unread = Tally(), 0
+        self._tally = Tally()
         if self._file.exists():
             raise InvalidInput("bad-setting", f"{self._file} exists: give the demo an empty --dir")
         folder.mkdir(parents=True, exist_ok=True)
@@ -87,7 +93,10 @@ class Demo:
                 group.create_task(worker.run(stop))
                 with Live(Group(Text(heading, "dim"), table), console=console, transient=True):
                     watching = group.create_task(self._watch(cluster, table))
-                    ends = group.create_task(self._play(cluster)), group.create_task(interrupted.wait())
+                    ends = (
+                        group.create_task(self._play(cluster, lambda: worker.agents)),
+                        group.create_task(interrupted.wait()),
+                    )
                     await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
                 for task in (watching, *ends):
                     task.cancel()
@@ -103,37 +112,44 @@ class Demo:
                 table.update(delivery.event)
                 self._tally.add(delivery.event)
 
-    async def _play(self, cluster: Cluster) -> None:
-        ends_at = self._suite.ends_at()
-        async with Publisher.open(cluster) as publisher:
-            for follow_up, part in groupby(self._suite.stream(wall_clock()), lambda t: t.known_at > ends_at):
-                if follow_up:
-                    await self._close(cluster)
-                    self._time = wall_clock()
-                    await self._send(cluster, publisher, part)
-                else:
-                    async for batch in paced(part, self._speed, self._suite.start + HEAD_START):
-                        await self._send(cluster, publisher, batch)
-        await self._close(cluster)
+    async def _play(self, cluster: Cluster, agents: Callable[[], Sequence[Agent]]) -> None:
+        ends_at, origin, began_s = self._suite.ends_at(), self._suite.start + HEAD_START, None
+        async with Publisher.open(cluster) as publisher, reader(cluster) as consumer:
 
-    async def _send(self, cluster: Cluster, publisher: Publisher, records: Iterable[Timed]) -> None:
-        for batch in _by_minute(records):
-            # The clock must neither trail the records by much nor pass a minute that is still unsent.
-            self._time = max(self._time, batch[0].known_at)
-            await publisher.deliver(input_message(cluster, record) for _, record in batch)
-            self._time = max(self._time, batch[-1].known_at)
-            self._unread += len(batch)
-            if self._unread > MAX_UNREAD_RECORDS:
-                self._unread = 0
-                await _drained(cluster, skip="scorer")  # which commits only as it saves
+            async def caught_up() -> None:
+                for role in cluster.topics.read_by():
+                    await _caught_up(consumer, agents, role)
 
-    async def _close(self, cluster: Cluster) -> None:
-        """Let the last operations fall quiet, and wait until all is archived."""
-        await _drained(cluster, skip="scorer")
-        while len(self._tally.closed) < self._suite.operations:
-            self._time += self._scoring.settings.close_after_s * SECOND
-            await asyncio.sleep(0.5)
-        await _drained(cluster, skip="scorer")
+            async def close_all() -> None:
+                await caught_up()
+                while len(self._tally.closed) < self._suite.operations:
+                    self._time += self._scoring.settings.close_after_s * SECOND
+                    await asyncio.sleep(0.5)
+
+            unread = 0
+            # The embedded broker hands over one produced batch for each fetch, so they are few and large.
+            for _, group in groupby(self._suite.stream(wall_clock()), partial(self._turn, ends_at)):
+                batch = list(group)
+                first, last = batch[0].known_at, batch[-1].known_at
+                if first > ends_at:
+                    await close_all()
+                    first = last
+                elif unread > MAX_UNREAD_RECORDS or (last > origin and self._speed < inf):
+                    unread = 0
+                    await caught_up()
+                    began_s = began_s or time.monotonic()
+                    await asyncio.sleep(began_s + (last - origin) / self._speed / SECOND - time.monotonic())
+                # The clock must neither trail the records by much nor pass a time that is still unsent.
+                self._time = max(self._time, first)
+                await publisher.deliver(input_message(cluster, record) for _, record in batch)
+                self._time, unread = max(self._time, last), unread + len(batch)
+            await close_all()
+            await caught_up()
+
+    def _turn(self, ends_at: int, timed: Timed) -> int:
+        """Records of one turn are sent together: about half a second's worth, or all of the follow-up."""
+        span = min(max(self._speed * SECOND / 2, SECOND), MAX_CLOCK_LEAD - MINUTE)
+        return int(timed.known_at // span) if timed.known_at <= ends_at else -1
 
     def _summary(self, url: str) -> str:
         events = self._tally.events
@@ -144,13 +160,9 @@ class Demo:
         )
 
 
-def _by_minute(records: Iterable[Timed]) -> Iterator[list[Timed]]:
-    return (list(batch) for _, batch in groupby(records, lambda timed: timed.known_at // MINUTE))
-
-
-async def _drained(cluster: Cluster, skip: str) -> None:
-    for role, topics in cluster.topics.read_by().items():
-        if role != skip:
-            async with reader(cluster, cluster.group(role)) as consumer:
-                while await lag(consumer, topics):
-                    await asyncio.sleep(0.1)
+async def _caught_up(consumer: AIOKafkaConsumer, agents: Callable[[], Sequence[Agent]], role: str) -> None:
+    while not (agent := next((a for a in agents() if a.stage.role == role and a.positions), None)):
+        await asyncio.sleep(0.05)
+    ends = await consumer.end_offsets(list(agent.positions))
+    while any(agent.positions.get(tp, -1) < end for tp, end in ends.items()):
+        await asyncio.sleep(0.02)
