@@ -1,173 +1,113 @@
 """periop import"""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
+from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Argument, Option, Typer
+from typer import Argument, BadParameter, Option, Typer
 
 from ..options import Broker, Database, Json, SettingsFile
 
 if TYPE_CHECKING:
     from ...feeds.importers.intake import Intake
     from ...streams.packing import Recording
-    from ..settings import Settings
 
-app = Typer(
-    name="import", help="Read files into the archive, or onto the input topics.", no_args_is_help=True
-)
-
-Paths = Annotated[list[Path], Argument(exists=True, metavar="PATH...", help="Files or folders.")]
-Publish = Annotated[bool, Option("--publish", help="Send to Kafka, for the workers to score and archive.")]
-Rejected = Annotated[Path | None, Option(dir_okay=False, help="Write every rejected row to this CSV file.")]
+app = Typer()
 
 _SHOWN = 20
 
 
-@app.command()
-def physionet2012(
-    paths: Paths,
-    publish: Publish = False,
-    rejected: Rejected = None,
-    database: Database = None,
-    broker: Broker = None,
-    settings_file: SettingsFile = None,
-    as_json: Json = False,
-) -> None:
-    """The PhysioNet Challenge 2012: sets, as archives or folders, and their Outcomes files."""
-    from ...feeds.importers.physionet2012 import read_physionet2012
-    from ..settings import Settings
-
-    settings = Settings.load(settings_file, broker=broker, database=database)
-    _load(
-        "physionet2012",
-        lambda intake: read_physionet2012(paths, intake),
-        settings,
-        publish,
-        rejected,
-        as_json,
-    )
+class Format(StrEnum):
+    CSV = "csv"
+    VITAL = "vital"
+    VITALDB = "vitaldb"
+    PHYSIONET = "physionet2012"
+    EXPORT = "export"
 
 
-@app.command()
-def vitaldb(
-    paths: Paths,
-    publish: Publish = False,
-    rejected: Rejected = None,
-    database: Database = None,
-    broker: Broker = None,
-    settings_file: SettingsFile = None,
-    as_json: Json = False,
-) -> None:
-    """VitalDB's case table, clinical_data.csv, or the folder that holds it."""
-    from ...feeds.importers.vitaldb import read_vitaldb
-    from ..settings import Settings
-
-    settings = Settings.load(settings_file, broker=broker, database=database)
-    _load("vitaldb", lambda intake: read_vitaldb(paths, intake), settings, publish, rejected, as_json)
-
-
-@app.command()
-def csv(
-    paths: Paths,
+@app.command("import")
+def import_(
+    source: Annotated[Format, Argument(metavar="FORMAT", case_sensitive=False)],
+    paths: Annotated[list[Path], Argument(exists=True, metavar="PATH", help="Files or folders.")],
     mapping: Annotated[
-        Path | None,
-        Option(exists=True, dir_okay=False, help="A TOML file of names, units and the time zone."),
+        Path | None, Option(exists=True, dir_okay=False, help="For csv: names, units and time zone, in TOML.")
     ] = None,
-    publish: Publish = False,
-    rejected: Rejected = None,
+    publish: Annotated[bool, Option("--publish", help="Send to Kafka, for the workers to score.")] = False,
+    rejected: Annotated[Path | None, Option(dir_okay=False, help="List all rejections in this CSV.")] = None,
     database: Database = None,
     broker: Broker = None,
     settings_file: SettingsFile = None,
     as_json: Json = False,
 ) -> None:
-    """A hospital's own tables of cases, vitals, labs, doses and outcomes: CSV, xlsx or Parquet."""
-    from ...feeds.importers.hospital import Mapping, read_hospital
-    from ..settings import Settings, read_toml
+    """Read files into the archive, or onto the input topics.
 
-    settings = Settings.load(settings_file, broker=broker, database=database)
-    layout = read_toml(mapping, Mapping) if mapping else Mapping()
-    _load("csv", lambda intake: read_hospital(paths, layout, intake), settings, publish, rejected, as_json)
-
-
-@app.command()
-def vital(
-    paths: Paths,
-    publish: Publish = False,
-    rejected: Rejected = None,
-    database: Database = None,
-    broker: Broker = None,
-    settings_file: SettingsFile = None,
-    as_json: Json = False,
-) -> None:
-    """Vital Recorder files. Add VitalDB's clinical_data.csv to join them to their cases."""
-    from ...feeds.importers.vital import read_vital
-    from ..settings import Settings
-
-    settings = Settings.load(settings_file, broker=broker, database=database)
-    _load("vital", lambda intake: read_vital(paths, intake), settings, publish, rejected, as_json)
-
-
-@app.command()
-def export(
-    folders: Annotated[list[Path], Argument(exists=True, file_okay=False, metavar="FOLDER...")],
-    database: Database = None,
-    settings_file: SettingsFile = None,
-    as_json: Json = False,
-) -> None:
-    """What periop export wrote, in any of its formats."""
+    \b
+    csv            a hospital's own tables, as CSV, xlsx or Parquet
+    vital          Vital Recorder files, with VitalDB's clinical_data.csv if they are its cases
+    vitaldb        VitalDB's clinical_data.csv
+    physionet2012  sets of the PhysioNet Challenge 2012, and their Outcomes files
+    export         folders that periop export wrote
+    """
+    import gc
     import json
     from dataclasses import asdict
 
-    from ...feeds.archiving import archive_journals
+    from ...feeds.archiving import Archived, archive_journals, archive_recordings
     from ...feeds.export.reading import read_export
-    from ...feeds.stream import wall_clock
-    from ..settings import Settings
-
-    settings = Settings.load(settings_file, database=database)
-    key, now = settings.key(), wall_clock()
-    journals = (journal for folder in folders for journal in read_export(folder, key, now))
-    done = archive_journals(journals, settings.archive(create=True), key)
-    print(json.dumps(asdict(done)) if as_json else done.summary())
-    done.raise_if_refused()
-
-
-def _load(
-    source: str,
-    read: Callable[["Intake"], Iterable["Recording"]],
-    settings: "Settings",
-    publish: bool,
-    rejected: Path | None,
-    as_json: bool,
-) -> None:
-    import json
-    from dataclasses import asdict
-
-    from ...feeds.archiving import Archived, archive_recordings
     from ...feeds.importers.intake import Intake
     from ...feeds.stream import Published, publish_recordings, wall_clock
+    from ..settings import Settings
 
+    if mapping and source is not Format.CSV:
+        raise BadParameter("only csv has a mapping", param_hint="--mapping")
+    if publish and source is Format.EXPORT:
+        raise BadParameter("import an export into an archive, then replay --publish", param_hint="--publish")
+    settings = Settings.load(settings_file, broker=broker, database=database)
+    # Searching millions of small records for cycles would take a quarter of an import's time.
+    gc.set_threshold(100_000)
     done: Archived | Published
     with Intake.open(wall_clock(), rejected) as intake:
         if publish:
-            done = publish_recordings(read(intake), settings.cluster())
+            done = publish_recordings(_read(source, paths, mapping, intake), settings.cluster())
         else:
-            key = settings.key()
-            done = archive_recordings(read(intake), settings.archive(create=True), source, key, intake.now)
+            key, archive = settings.key(), settings.archive(create=True)
+            if source is Format.EXPORT:
+                journals = (journal for path in paths for journal in read_export(path, key, intake.now))
+                done = archive_journals(journals, archive, key)
+            else:
+                recordings = _read(source, paths, mapping, intake)
+                done = archive_recordings(recordings, archive, source.value, key, intake.now)
     if as_json:
         listed = [fault._asdict() for fault in intake.first_rejections]
-        print(
-            json.dumps(
-                asdict(done) | {"rejected": intake.rejected, "rejections": listed, "notes": intake.notes}
-            )
-        )
+        report = {"rejected": intake.rejected, "rejections": listed, "notes": intake.notes}
+        print(json.dumps(asdict(done) | report))
     else:
-        print(f"{done.summary()}; {intake.rejected:,} values or rows rejected")
-        for fault in intake.first_rejections[:_SHOWN]:
-            print(f"  {fault}")
-        if intake.rejected > _SHOWN:
-            print(f"  all are in {rejected}" if rejected else "  and more: --rejected FILE lists them all")
-        for note in intake.notes:
-            print(f"note: {note}")
+        print(done.summary())
+        _print_rejections(intake, rejected)
     if isinstance(done, Archived):
         done.raise_if_refused()
+
+
+def _read(source: Format, paths: list[Path], mapping: Path | None, intake: "Intake") -> Iterable["Recording"]:
+    from ...feeds.importers.hospital import Mapping, read_hospital
+    from ...feeds.importers.physionet2012 import read_physionet2012
+    from ...feeds.importers.vital import read_vital
+    from ...feeds.importers.vitaldb import read_vitaldb
+    from ..settings import read_toml
+
+    if source is Format.CSV:
+        return read_hospital(paths, read_toml(mapping, Mapping) if mapping else Mapping(), intake)
+    readers = {Format.VITAL: read_vital, Format.VITALDB: read_vitaldb, Format.PHYSIONET: read_physionet2012}
+    return readers[source](paths, intake)
+
+
+def _print_rejections(intake: "Intake", listing: Path | None) -> None:
+    if intake.rejected:
+        print(f"{intake.rejected:,} values or rows rejected:")
+    for fault in intake.first_rejections[:_SHOWN]:
+        print(f"  {fault}")
+    if intake.rejected > _SHOWN:
+        print(f"  all are in {listing}" if listing else "  and more: --rejected FILE lists them all")
+    for note in intake.notes:
+        print(f"note: {note}")

@@ -14,6 +14,8 @@ from periop.evaluation.labels import label
 from periop.feeds.importers.hospital import Mapping, read_hospital
 from periop.feeds.importers.intake import Intake
 from periop.schemas.record import InvalidInput, instant
+from periop.storage.archive import Archive
+from periop.storage.erasure import bar, delete_operations
 from periop.streams.engine.chart import Chart, standing
 from theatre import KEY
 
@@ -207,6 +209,19 @@ def test_columns_and_files_that_were_not_read_are_named(site):
     notes = "\n".join(site.intake.notes)
     assert "not read: ASA grade" in notes
     assert "blood.csv was not read" in notes
+
+
+def test_importing_again_does_not_bring_an_erased_patient_back(site, tmp_path):
+    def run(*command):
+        env = {"PERIOP_PSEUDONYM_KEY": KEY.decode(), "PERIOP_DATABASE": f"sqlite:///{tmp_path}/a.db"}
+        return CliRunner().invoke(app, list(map(str, command)), env=env).output
+
+    command = "import", "csv", site.folder, "--mapping", site.folder / "mapping.toml"
+    run(*command)
+    with Archive.open(f"sqlite:///{tmp_path}/a.db").engine.begin() as connection:
+        bar(connection, ["T-1001"], NOW)
+        delete_operations(connection, ["T-1001"])
+    assert run(*command).startswith("0 operations archived, 1 already there, 1 left out as erased")
 
 
 def test_importing_twice_changes_nothing_and_other_content_is_refused(site, tmp_path):
