@@ -50,8 +50,7 @@ _CHANNELS = {
 
 
 def document(cluster: Cluster) -> Json:
-    options = cluster.client_options()
-    protocol = "kafka" if options.get("security_protocol", "PLAINTEXT") == "PLAINTEXT" else "kafka-secure"
+    protocol = "kafka-secure" if cluster.tls or cluster.login else "kafka"
     channels, operations = {}, {}
     for role, (action, kind, key, description) in _CHANNELS.items():
         name = kind.__name__ if kind else DeadLetter.__name__
@@ -74,7 +73,7 @@ def document(cluster: Cluster) -> Json:
         "defaultContentType": "application/vnd.apache.avro",
         "servers": {
             f"broker{number}": {"host": host, "protocol": protocol}
-            for number, host in enumerate(options["bootstrap_servers"], 1)
+            for number, host in enumerate(cluster.broker.split(","), 1)
         },
         "channels": channels,
         "operations": operations,

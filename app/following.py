@@ -22,15 +22,18 @@ class Follower:
         self._cluster, self._update = cluster, update
         self._answered_at: float | None = None
         self._backlog = self._unreadable = 0
+        self._awaits_registry = False
 
     @property
     def current(self) -> bool:
-        return self._connected and self._backlog < BEHIND_FROM
+        return self._connected and self._backlog < BEHIND_FROM and not self._awaits_registry
 
     @property
     def warning(self) -> str | None:
         if not self._connected:
             return "No connection to Kafka: scores and alerts are not current."
+        if self._awaits_registry:
+            return "Waiting for the schema registry: scores and alerts are not current."
         if not self.current:
             return "Catching up: scores and alerts are not yet current."
         if self._unreadable:
@@ -66,7 +69,7 @@ class Follower:
             try:
                 async with asyncio.timeout(LOST_AFTER_S):
                     self._backlog = await subscription.backlog()
-                self._answered_at = time.monotonic()
+                self._answered_at, self._awaits_registry = time.monotonic(), subscription.awaits_registry
             except (KafkaError, TimeoutError):
                 self._answered_at = None
             await asyncio.sleep(1)

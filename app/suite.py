@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import NamedTuple
 
-from ..schemas.outputs import AlertCause, AlertEvent, AlertState, RiskEvent, Trigger
+from ..schemas.outputs import AlertCause, AlertEvent, AlertState, Provenance, RiskEvent, Trigger
 from ..schemas.phases import ENDED, MONITORED, Phase
 from ..schemas.record import HOUR, MINUTE
 from ..streams.client import Event
@@ -121,12 +121,15 @@ class Case:
     @property
     def surgical(self) -> list[Series]:
         """Those with an alert first."""
-        alerting, order = {event.subject for event in self.alerts}, list(words.OUTCOMES)
-        names = sorted(self.series.keys() - {"pain"})
-        names.sort(
-            key=lambda name: (name not in alerting, order.index(name) if name in order else len(order))
+        alerting = {event.subject for event in self.alerts}
+        names = sorted(
+            self.series.keys() - {"pain"}, key=lambda n: (n not in alerting, words.outcome_order(n))
         )
         return [self.series[name] for name in names]
+
+    @property
+    def simulated(self) -> bool:
+        return any(series.newest.provenance is Provenance.SIMULATED for series in self.series.values())
 
     @property
     def ended(self) -> bool:

@@ -19,6 +19,7 @@ _FACTORS = {
     "height_cm": "Height, cm", "weight_kg": "Weight, kg", "spo2": "SpO₂", "inr": "INR", "rcri": "RCRI",
     "art_sys": "Arterial systolic", "art_dia": "Arterial diastolic", "art_mean": "Arterial mean",
     "nibp_sys": "Cuff systolic", "nibp_dia": "Cuff diastolic", "nibp_mean": "Cuff mean", "copd": "COPD",
+    "egfr": "eGFR",
 }  # fmt: skip
 _REASONS = {
     NoScore.TOO_FEW_FACTS: "too few facts",
@@ -35,6 +36,10 @@ def plain(symbol: str) -> str:
 
 def outcome(name: str) -> str:
     return OUTCOMES.get(name, name)
+
+
+def outcome_order(name: str) -> int:
+    return [*OUTCOMES, name].index(name)
 
 
 def phase(value: Phase) -> str:
@@ -83,4 +88,4 @@ def alert(event: AlertEvent) -> str:
         return f"{subject}: cleared, {plain(event.cause).lower()}"
     if event.cause is AlertCause.MONITOR_SILENT:
         return "Monitor silent"
-    return f"{outcome(event.subject)}: {'very high' if event.state is AlertState.ESCALATED else 'high'} risk"
+    return f"{outcome(event.subject)}: {'escalated' if event.state is AlertState.ESCALATED else 'high risk'}"

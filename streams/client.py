@@ -61,7 +61,8 @@ class Subscription(Generic[E]):
     def __init__(
         self,
         consumer: AIOKafkaConsumer,
-        decode: Callable[[ConsumerRecord], Event | InvalidInput],
+        framing: wire.Framing,
+        kinds: Mapping[str, type[Event]],
         *,
         since: Mapping[str, int | None] | None,
         fresh_for_s: float,
@@ -69,8 +70,9 @@ class Subscription(Generic[E]):
         now: Callable[[], int],
     ) -> None:
         """`since` holds each topic's start, or is None for a member of a group."""
-        self._consumer, self._decode, self._since = consumer, decode, since
+        self._consumer, self._framing, self._kinds, self._since = consumer, framing, kinds, since
         self._fresh_for_s, self._on_unreadable, self._now = fresh_for_s, on_unreadable, now
+        self._undecoded: list[ConsumerRecord] = []
         self._queue: deque[_Fetched] = deque()
         self._handed_out: _Fetched | None = None
         self._handled: OrderedDict[tuple[str, str], int] = OrderedDict()
@@ -118,6 +120,11 @@ class Subscription(Generic[E]):
             with suppress(CommitFailedError, IllegalStateError):
                 await self._consumer.commit(offsets)
 
+    @property
+    def awaits_registry(self) -> bool:
+        """Records have come whose schemas the registry has yet to give."""
+        return bool(self._undecoded)
+
     async def backlog(self) -> int:
         """How many records wait. It asks the broker, so it also shows that the broker is there."""
         ends = await self._consumer.end_offsets(list(self._consumer.assignment()))
@@ -126,6 +133,7 @@ class Subscription(Generic[E]):
 
     async def resume(self, partitions: Collection[TopicPartition]) -> None:
         """Go to where the group left off in each of its newly assigned partitions."""
+        self._undecoded.clear()
         self._queue.clear()
         self._uncommitted.clear()
         self._resumed_at.clear()
@@ -135,23 +143,32 @@ class Subscription(Generic[E]):
 
     async def _fetch(self) -> None:
         await asyncio.sleep(0)  # with a backlog at hand, nothing below would let another task run
+        if not self._undecoded:
+            batches = await self._consumer.getmany(timeout_ms=1_000, max_records=1_000)
+            for partition, records in batches.items():
+                # What is fetched while `resume` is still asking where to go is read again from there.
+                if self._since is not None or partition in self._resumed_at:
+                    self._undecoded += records
+        await self._framing.learn([record.value for record in self._undecoded])
         self._waiting.clear()
-        batches = await self._consumer.getmany(timeout_ms=1_000, max_records=1_000)
-        for partition, records in batches.items():
-            if self._since is None and partition not in self._resumed_at:
-                continue  # fetched while `resume` was still asking where to go: it is read again from there
-            for record in records:
-                event = self._decode(record)
-                if self._since is None:
-                    due = record.offset >= self._resumed_at[partition]
-                else:
-                    due = record.timestamp >= (self._since[partition.topic] or 0)
-                self._queue.append(_Fetched(partition, record.offset, event, due))
-                if isinstance(event, RiskEvent) or (
-                    isinstance(event, AlertEvent) and event.state is AlertState.CLEARED
-                ):
-                    series = _series(event)
-                    self._waiting[series] = max(event.sequence, self._waiting.get(series, -1))
+        for record in self._undecoded:
+            partition, event = TopicPartition(record.topic, record.partition), self._decode(record)
+            if self._since is None:
+                due = record.offset >= self._resumed_at[partition]
+            else:
+                due = record.timestamp >= (self._since[record.topic] or 0)
+            self._queue.append(_Fetched(partition, record.offset, event, due))
+            ends = isinstance(event, AlertEvent) and event.state is AlertState.CLEARED
+            if not isinstance(event, InvalidInput) and (ends or isinstance(event, RiskEvent)):
+                self._waiting[_series(event)] = max(event.sequence, self._waiting.get(_series(event), -1))
+        self._undecoded.clear()
+
+    def _decode(self, record: ConsumerRecord) -> Event | InvalidInput:
+        try:
+            return wire.decode(record.value or b"", self._kinds[record.topic], self._framing)
+        except InvalidInput as error:
+            where = f"{record.topic}, partition {record.partition}, offset {record.offset}"
+            return InvalidInput(error.reason, f"cannot read {where}: {error}")
 
     def _delivery(self, event: Event) -> Delivery[E]:
         age_s = max(self._now() - event.event_time, 0) / SECOND
@@ -212,20 +229,14 @@ async def subscribe(
         for topic, kind in topics.items()
     }
 
-    def decode(record: ConsumerRecord) -> Event | InvalidInput:
-        try:
-            return wire.decode(record.value or b"", topics[record.topic], cluster.framing)
-        except InvalidInput as error:
-            where = f"{record.topic}, partition {record.partition}, offset {record.offset}"
-            return InvalidInput(error.reason, f"cannot read {where}: {error}")
-
     async with reader(cluster, group) as consumer:
         partitions = await partitions_of(consumer, topics)
         if absent := topics.keys() - {partition.topic for partition in partitions}:
             raise InvalidInput("no-topic", f"there is no topic {min(absent)}: run periop topics create")
         subscription: Subscription[E] = Subscription(
             consumer,
-            decode,
+            cluster.framing,
+            topics,
             since=starts if group is None else None,
             fresh_for_s=fresh_for_s,
             on_unreadable=on_unreadable,

@@ -23,7 +23,7 @@ from .access import HEADERS, guard
 from .feed import Feed
 from .story import Stories
 from .timeline import Timeline, sparkline
-from .wall import Wall, is_simulated
+from .wall import Wall
 
 PAGE_SIZE = 50
 
@@ -35,8 +35,7 @@ _templates = Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-_templates.globals |= {"words": words, "sparkline": sparkline, "is_simulated": is_simulated}
-_templates.globals |= {"Phase": Phase, "RANK": RANK}
+_templates.globals |= {"words": words, "sparkline": sparkline, "Phase": Phase, "RANK": RANK}
 _templates.filters["factor"] = words.factor
 
 

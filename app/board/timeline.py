@@ -13,6 +13,7 @@ from ...schemas.his import Step
 from ...schemas.outputs import AlertEvent, AlertState
 from ...schemas.record import DAY, HOUR, MINUTE
 from ...schemas.vitals import CHANNELS
+from ...streams.engine.chart import Course
 from .. import words
 from ..suite import Series
 from .story import Risk, Story
@@ -113,8 +114,11 @@ class Timeline:
         return marks
 
     def _risk(self, risk: Risk) -> Lane:
-        # A moment that was scored again shows its newest score.
-        readings = sorted({score.event_time: score.probability for score in risk.scores}.items())
+        # A moment that was scored again shows its newest score. So does waking, when it was charted late.
+        horizon = Course.of(self._story.events).horizon(risk.outcome)
+        readings = sorted(
+            {min(score.event_time, horizon): score.probability for score in risk.scores}.items()
+        )
         del readings[
             : max(sum(at <= self._time.low for at, _ in readings) - 1, 0)
         ]  # one enters from the left
@@ -146,7 +150,7 @@ class Timeline:
     def _alerted(self, changes: Sequence[AlertEvent]) -> Iterator[Band]:
         ends = [*(change.event_time for change in changes[1:]), self._last]
         for change, end in zip(changes, ends, strict=False):
-            if change.state is not AlertState.CLEARED:
+            if change.state is not AlertState.CLEARED and end > self._time.low:
                 yield self._band(change.event_time, end, f"alerted {change.state.lower()}")
 
     def _band(self, start: int, end: int, kind: str, strength: float = 1) -> Band:

@@ -4,7 +4,6 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ...schemas.outputs import Provenance
 from ...schemas.phases import Phase
 from ..suite import IN_THEATRE, Case, natural_order
 
@@ -43,9 +42,5 @@ class Wall:
             [case for case in others if case.phase is Phase.BOOKED],
             occupied=sum(case.phase in IN_THEATRE for case in cases),
             alerts=sum(len(case.alerts) for case in cases),
-            simulated=any(map(is_simulated, cases)),
+            simulated=any(case.simulated for case in cases),
         )
-
-
-def is_simulated(case: Case) -> bool:
-    return any(series.newest.provenance is Provenance.SIMULATED for series in case.series.values())

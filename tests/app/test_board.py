@@ -89,7 +89,7 @@ def test_after_a_restart_it_shows_what_kafka_no_longer_holds(cluster, database):
     page = read(cluster, archive, until="Colectomy")
     archive.engine.dispose()
     assert "OR-1 Incision Colectomy Pain on waking 65%" in page
-    assert "Pain on waking: high risk for 10 min Simulated model Data 1 min old" in page
+    assert "Pain on waking: high risk 10 min Simulated model Data 1 min old" in page
     assert "ICU" not in page, "a shadow score was shown"
 
 

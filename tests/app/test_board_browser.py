@@ -47,7 +47,7 @@ def test_the_demos_board(browser, tmp_path):
         page.evaluate("window.loadedOnce = true")
         curve = page.locator("a.tile:has(.pain .value) .spark path").first
         expect(curve).not_to_have_attribute("d", curve.get_attribute("d"))
-        expect(page.locator(".tile .alert:is(.raised, .escalated)").first).to_contain_text("high risk")
+        expect(page.locator(".tile .alert:is(.raised, .escalated)").first).to_contain_text("Pain on waking")
         expect(page.locator("header")).to_contain_text("Simulated model")
         assert page.evaluate("window.loadedOnce"), "the page was reloaded, not updated"
 

@@ -119,7 +119,7 @@ def test_on_a_terminal_it_shows_how_things_already_stand(cluster):
 
 def test_the_table_shows_trend_alert_and_age():
     row = drawn([at(0, 0.2), at(5, 0.6), alert(5, "ESCALATED", event_time=minute(5))]).splitlines()[2]
-    assert row.split() == ["OR-1", "op", "Incision", "60%*", "↑", "-", "▲▲", "pain", "5", "min"]
+    assert row.split() == ["OR-1", "op", "Incision", "60%*", "↑", "▲▲", "pain", "5", "min"]
 
 
 def test_an_old_score_is_not_shown_as_current():
@@ -131,7 +131,7 @@ def test_silence_does_not_count_as_data():
     silent = at(9, None, trigger=Trigger.SILENCE, reason=NoScore.MONITOR_SILENT)
     technical = alert(9, subject="monitor", cause=AlertCause.MONITOR_SILENT, event_time=minute(9))
     shown = drawn([at(5), silent, technical])
-    assert "5 min" in shown and "! monitor silent" in shown and "30%" not in shown
+    assert "5 min" in shown and "monitor silent" in shown and "30%" not in shown
 
 
 def test_a_senders_text_stays_text():
@@ -143,6 +143,12 @@ def test_alerts_stay_on_a_screen_that_is_too_small():
     events = [at(5, operation=f"op{n}", location=f"OR-{n}") for n in range(200)]
     shown = drawn([*events, alert(5, operation="op199", location="OR-199")], height=20)
     assert "OR-199" in shown and "and 187 more" in shown and len(shown.splitlines()) < 20
+
+
+def test_long_names_give_way_to_scores_and_alerts():
+    long = {"operation": "x " * 100, "location": "y " * 100}
+    _, _, row, _ = drawn([at(5, **long), alert(5, event_time=minute(5), **long)]).splitlines()
+    assert "30%" in row and "▲ pain" in row
 
 
 def test_a_row_leaves_when_it_no_longer_fits_the_filter():

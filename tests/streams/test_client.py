@@ -9,9 +9,13 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+from aiohttp import test_utils, web
 
+from periop.schemas import wire
+from periop.schemas.avsc import current_file
 from periop.schemas.outputs import AlertEvent, RiskEvent
 from periop.schemas.record import HOUR, InvalidInput
+from periop.schemas.registry import Registry
 from periop.streams.client import subscribe, wall_clock
 from periop.streams.publisher import Message
 from services import wait_until
@@ -171,6 +175,27 @@ def test_an_unreadable_record_is_never_skipped_in_silence(cluster):
     errors = []
     found = take(cluster, 1, AlertEvent, group=cluster.group("pager"), on_unreadable=errors.append)
     assert (events(found), len(errors)) == ([raised], 1)
+
+
+def test_a_registry_outage_is_waited_out(cluster):
+    raised, asked, errors = alert(1), [], []
+    _, body = cluster.framing.split(wire.encode(raised))
+    announce(cluster, Message(cluster.topics.alerts, b"op", b"\0" + (7).to_bytes(4) + body))
+
+    async def schema(request):
+        asked.append(request)
+        text = current_file(AlertEvent).read_text()
+        return web.json_response({"schema": text}, status=503 if len(asked) == 1 else 200)
+
+    async def read():
+        app = web.Application()
+        app.router.add_get("/schemas/ids/7", schema)
+        async with test_utils.TestServer(app) as server:
+            framed = replace(cluster, framing=Registry({"url": str(server.make_url(""))}, {}))
+            async with subscribe(framed, AlertEvent, since=0, on_unreadable=errors.append) as alerts:
+                return await asyncio.wait_for(anext(alerts), 120)
+
+    assert (asyncio.run(read()).event, len(asked), errors) == (raised, 2, [])
 
 
 def test_mistakes_are_named(cluster):

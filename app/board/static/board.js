@@ -4,6 +4,7 @@
 const GIVE_UP_MS = 8000;
 const FORMATS = {
   clock: new Intl.DateTimeFormat(undefined, { timeStyle: "short", hourCycle: "h23" }),
+  day: new Intl.DateTimeFormat(undefined, { day: "numeric", month: "short" }),
   date: new Intl.DateTimeFormat(undefined, { dateStyle: "medium", timeStyle: "short", hourCycle: "h23" }),
 };
 const page = document.getElementById("page");
