@@ -92,7 +92,7 @@ def archive_labels(
                     merged[root(former)] = root(names[key])
         unread = {key for patient in patients for key in by_patient.get(patient, ())} - events.keys()
 
-    shared = defaultdict(list)
+    shared: dict[str, list[HisEvent]] = defaultdict(list)
     for key, held in events.items():
         shared[root(names[key])] += held
     # Among the newest operations only the deaths are known yet. Counting those would overstate the risk.

@@ -32,6 +32,8 @@ _TEXTS = (
 _PREFIXES = ("has", "measure", "grade", "lab", "dose", "fluid")
 _PLAIN = (*_LIMITS, *_TEXTS, "emergency")
 _BY_COLUMN = {name_key(fact): fact for fact in _PLAIN} | {"age": "age_years", "gender": "sex"}
+_BY_COLUMN |= dict.fromkeys(("asaclass", "asagrade", "asaps", "asascore", "asastatus"), "asa")
+_ROMAN = {numeral: float(n) for n, numeral in enumerate(("i", "ii", "iii", "iv", "v", "vi"), 1)}
 _KNOWN_WORDS = {**ORDERED, "sex": ("female", "male", "other")}
 _SEXES = {"f": "female", "m": "male"}
 
@@ -67,6 +69,8 @@ def fact_columns(table: Table, layout: TableLayout) -> list[FactColumn]:
 
 def _read(table: Table, entry: TableFactor) -> FactColumn:
     fact, meanings = _fact(table, entry), _meanings(entry)
+    if fact == "asa" and not entry.grades:
+        meanings = _ROMAN | meanings
     texts, codes = table.coded(entry.column)
     is_text = fact in _TEXTS or fact.startswith("grade:")
     if entry.grades:

@@ -152,9 +152,9 @@ def table_set(
         Provenance.SIMULATED if simulated else Provenance.SITE, f"a table of {len(cases):,} operations"
     )
     # Anyone can try every hospital number against a digest, so a site's ids are kept only under its key.
-    remembered = [pseudonym(name, key) for name in named] if key else []
+    remembered = {name: [pseudonym(name, key)] if key else [] for name in named}
     if config.provenance in ("public", "simulated") or simulated:
-        remembered += named
+        remembered = {name: [name, *hashed] for name, hashed in remembered.items()}
     notes = {
         "table": msgspec.to_builtins(sheet.layout),
         "table_digest": sheet.digest(rows),

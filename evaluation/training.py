@@ -1,6 +1,8 @@
 """From a training set to a bundle."""
 
+from contextlib import suppress
 from importlib import import_module
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +35,8 @@ def train(
     progress: Progress = quietly,
 ) -> Bundle:
     """With `start`, fit that bundle to the data instead of starting afresh."""
+    if start:
+        data = _new_to(start, data)
     check(data, config)
     # Imported by name, so that training trees never loads torch.
     package, settings = import_module(f"..models.{method}", __package__), getattr(config, method)
@@ -59,9 +63,20 @@ def train(
         label=msgspec.structs.asdict(config.label),
         validation=validation(cohort, fitted.held_out) | {"left_out": data.left_out},
     )
-    roster = Roster.of(start.files if start else {}).plus(data.patients)
+    roster = Roster.of(start.files if start else {}).plus(chain.from_iterable(data.patients.values()))
     spread = spread_files(cohort.spec, [case.last for case in cohort.cases], fitted.held_out.probabilities)
     return Bundle.of(manifest, fitted.files | roster.files() | spread)
+
+
+def _new_to(bundle: Bundle, data: TrainingSet) -> TrainingSet:
+    """Its scores for its own training patients are too good to calibrate on."""
+    roster, digest = Roster.of(bundle.files), bundle.manifest.parameters.get("table_digest")
+    known = {patient for patient, names in data.patients.items() if any(name in roster for name in names)}
+    if digest and digest == data.notes.get("table_digest"):
+        known = set(data.cohort.patients)
+    cohort = data.cohort.without(known)
+    left_out = data.left_out | {"the bundle was trained on the patient": len(data.cohort) - len(cohort)}
+    return data._replace(cohort=cohort, left_out=left_out)
 
 
 def validation(cohort: Cohort, held_out: HeldOut) -> dict[str, Any]:
@@ -79,8 +94,7 @@ def validation(cohort: Cohort, held_out: HeldOut) -> dict[str, Any]:
 
 def unseen(test: Cohort, trained: Cohort) -> Cohort:
     """The test operations whose patients were not trained on."""
-    known = set(trained.patients)
-    kept = test.take(index for index, patient in enumerate(test.patients) if patient not in known)
+    kept = test.without(set(trained.patients))
     if len(set(kept.labels.tolist())) < 2:
         raise InvalidInput("too-few-events", "the test set needs new patients with the outcome and without")
     return kept
@@ -90,6 +104,14 @@ def check_destination(folder: Path) -> None:
     """Before the work, not after it."""
     if folder.is_file() or (folder.is_dir() and any(folder.iterdir()) and not (folder / "digest").is_file()):
         raise InvalidInput("bad-setting", f"{folder} exists and is not a bundle: name another --out")
+
+
+def replace_bundle(folder: Path, bundle: Bundle) -> None:
+    """An older bundle's files go with it: they may describe patients whom the new one does not."""
+    with suppress(InvalidInput):
+        for name in Bundle.read(folder).files:
+            (folder / name).unlink()
+    bundle.write(folder)
 
 
 def _short(value: float | None) -> float | None:

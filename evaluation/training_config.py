@@ -45,6 +45,8 @@ class TrainingConfig(Struct, frozen=True, forbid_unknown_fields=True):
     provenance: Literal["simulated", "public", "site"] | None = None
     trained_on: str | None = None
     min_events: Annotated[int, Meta(ge=5)] = 20
+    min_followed_up: Annotated[float, Meta(ge=0, le=1)] = 0.5
+    """For death-30d, the share of operations that must have a label."""
     not_leaks: tuple[str, ...] = ()
     """Inputs that are known before the outcome, although they all but decide it."""
     label: LabelRule = LabelRule()

@@ -1,7 +1,7 @@
 """From the archive, through the engine, to a cohort: a model is trained on exactly what it will be shown."""
 
-from collections import Counter
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 from zlib import crc32
@@ -30,8 +30,8 @@ class TrainingSet(NamedTuple):
     origin: Origin
     left_out: dict[str, int]
     """How many operations are not in the cohort, by reason."""
-    patients: Sequence[str]
-    """The names under which the bundle remembers them."""
+    patients: Mapping[str, Collection[str]]
+    """For each of the cohort's patients, the names under which a bundle may remember them."""
     notes: dict[str, Any] = {}
     """For the manifest's parameters."""
     columns: dict[str, str] = {}
@@ -71,6 +71,8 @@ def training_set(
             "too-few-events",
             f"none of {len(operations):,} operations has a label for {outcome}: follow-up is incomplete",
         )
+    if outcome == "death-30d":
+        _check_follow_up(operations, labelled, config.min_followed_up)
     if spec is None:
         census = Census(outcome)
         for done, journal in enumerate(archive.journals(list(labelled)), 1):
@@ -95,9 +97,24 @@ def training_set(
             sources[source_of(journal)] += 1
         progress("Replaying operations", done, len(labelled))
     left_out = {"no label": len(operations) - len(labelled), "never scored": len(labelled) - len(cases)}
-    names = ((case.patient, labelled[case.operation_id].patient_id) for case in cases)
-    patients = [name for both in names for name in both if name]
+    patients: dict[str, set[str]] = defaultdict(set)
+    for case in cases:
+        patients[case.patient] |= {case.patient, labelled[case.operation_id].patient_id or case.patient}
     return TrainingSet(Cohort(outcome, spec, cases), origin_of(sources), left_out, patients)
+
+
+def _check_follow_up(
+    operations: Sequence[OperationRow], labelled: Mapping[str, OperationRow], least: float
+) -> None:
+    """Deaths get reported and survival does not, so lost follow-up leaves mostly deaths."""
+    newest = max(row.began_at for row in labelled.values())
+    due = sum(row.began_at <= newest for row in operations)
+    if len(labelled) < least * due:
+        raise InvalidInput(
+            "too-few-events",
+            f"only {len(labelled):,} of {due:,} operations were followed up for 30 days, which would "
+            "overstate the risk: send FollowUp events, train in-hospital-death, or lower min_followed_up",
+        )
 
 
 def _sampled(seen: Sequence[Inputs]) -> tuple[Inputs, ...]:

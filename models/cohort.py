@@ -1,6 +1,6 @@
 """What a method is trained on, how it is split, and what the method hands back."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -13,6 +13,8 @@ from ..schemas.record import InvalidInput
 from .inputs import Floats, Inputs, InputSpec
 
 Indices = NDArray[np.intp]
+
+MIN_EVENTS_PER_SIDE = 5
 
 Progress = Callable[[str, int, int], None]
 """Told a task's name, the steps done and the steps in all."""
@@ -66,6 +68,9 @@ class Cohort:
     def take(self, indices: Iterable[int]) -> "Cohort":
         return replace(self, cases=[self.cases[index] for index in indices])
 
+    def without(self, patients: Container[str]) -> "Cohort":
+        return replace(self, cases=[case for case in self.cases if case.patient not in patients])
+
     def folds(self, count: int, seed: int) -> list[Split]:
         return patient_folds(self.patients, self.labels, count, seed)
 
@@ -77,7 +82,12 @@ class Cohort:
         later = np.array(dates) >= np.quantile(dates, train_share)
         train = np.flatnonzero(~later)
         trained = {self.patients[index] for index in train}
-        return Split(train, np.flatnonzero(later & [patient not in trained for patient in self.patients]))
+        test = np.flatnonzero(later & [patient not in trained for patient in self.patients])
+        for side in (train, test):
+            if min(self.labels[side].sum(), (1 - self.labels[side]).sum()) < MIN_EVENTS_PER_SIDE:
+                cause = f"fewer than {MIN_EVENTS_PER_SIDE} operations with the outcome, or without it"
+                raise InvalidInput("too-few-events", f"one side of the split in time has {cause}")
+        return Split(train, test)
 
 
 def patient_folds(patients: Sequence[str] | Indices, labels: Floats, count: int, seed: int) -> list[Split]:

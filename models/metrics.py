@@ -41,7 +41,7 @@ def _floats(values: ArrayLike) -> Floats:
     return np.asarray(values, np.float64)
 
 
-def _ratio(part: float, whole: float) -> float:
+def _ratio(part: float | Floats, whole: float) -> float:
     return float(part / whole) if whole else nan
 
 

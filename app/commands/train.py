@@ -58,7 +58,7 @@ def train(
     with task_bars() as progress:
         data = source.load(outcome, method, config, progress, earlier.manifest.inputs if earlier else None)
         bundle = training.train(data, method, config, start=earlier, seed=seed, progress=progress)
-    bundle.write(out)
+    training.replace_bundle(out, bundle)
     manifest = bundle.manifest
     about = {"bundle": str(out), "digest": bundle.digest, "outcome": outcome, "method": method}
     about["provenance"] = manifest.provenance.lower()

@@ -35,6 +35,8 @@ class Predicted(NamedTuple):
     threshold: float
     ranking: list[str]
     """Facts and channels from the most important, if the model can tell."""
+    setting: float
+    """The value of its grid that won."""
 
 
 def _scaled(model: Any) -> Pipeline:
@@ -86,8 +88,8 @@ def available(names: Sequence[str] = tuple(BASELINES)) -> list[str]:
     return [name for name in names if name != "XGBoost" or find_spec("xgboost")]
 
 
-def baseline(name: str, train: Rows, test: Rows, seed: int) -> Predicted:
-    """Both as `Rows.of(cohort)` gives them: each operation's last moment."""
+def baseline(name: str, train: Rows, test: Rows, seed: int, setting: float | None = None) -> Predicted:
+    """Both as `Rows.of(cohort)` gives them: each operation's last moment. `setting` skips the search."""
     make, grid, per_event = BASELINES[name]
     rows = train.thinned(per_event, seed)
     folds = rows.folds(INNER_FOLDS, seed)
@@ -104,10 +106,12 @@ def baseline(name: str, train: Rows, test: Rows, seed: int) -> Predicted:
         loss = -np.log(np.where(rows.labels > 0, risks, 1 - risks) + 1e-12) @ rows.weights
         return float(loss), setting, calibration, risks
 
-    _, setting, calibration, risks = min(map(tried, grid), key=lambda trial: trial[0])
+    _, setting, calibration, risks = min(
+        map(tried, grid if setting is None else [setting]), key=lambda trial: trial[0]
+    )
     model = fitted(setting, rows)
     probabilities = calibration(_scores(model, test.under(train.spec).values))
-    return Predicted(probabilities, best_threshold(rows.labels, risks), _ranking(model, rows))
+    return Predicted(probabilities, best_threshold(rows.labels, risks), _ranking(model, rows), setting)
 
 
 def _scores(model: Any, values: Floats) -> Floats:

@@ -115,9 +115,8 @@ def _compare(cohort: Cohort, rows: Rows, fold: Split, settings: GbdtSettings, se
         for name, predicted in others.items():
             # Each model picks its own factors. The SVM cannot, and takes NL-SRC's, as in the paper.
             chosen = (predicted.ranking or list(full.ranking(train)))[:TOP]
-            found[f"{name}, top {TOP}"] = baselines.baseline(
-                name, ends.only(chosen), test, seed
-            ).probabilities
+            again = baselines.baseline(name, ends.only(chosen), test, seed, predicted.setting)
+            found[f"{name}, top {TOP}"] = again.probabilities
     return found
 
 

@@ -15,7 +15,7 @@ from .settings import PARAMETERS, GbdtSettings, Value
 
 Parameters = Mapping[str, Value]
 
-SEARCH_LEARNING_RATE = 0.15
+SEARCH_SPEED = 4
 SEARCH_ROWS_PER_EVENT = 15
 """A search compares quick fits: large steps, last moments, and a sample of the rows without the outcome."""
 
@@ -65,7 +65,7 @@ def cross_fit(
                 booster.update()
             if booster.current_iteration() > before:
                 scores[fold.test] += log_odds(booster, values, before)
-        loss = float(np.average(np.logaddexp(0, scores) - rows.labels * scores, weights=rows.weights))
+        loss = float(_losses(rows, scores).sum())
         if loss < best.loss:
             best = CrossFit(trees, loss, scores.copy())
         elif trees >= best.trees + _PATIENCE * stride:
@@ -74,25 +74,35 @@ def cross_fit(
 
 
 def search(rows: Rows, settings: GbdtSettings, seed: int) -> dict[str, Value]:
-    """One small group at a time, and within it one parameter at a time with the others held still."""
+    """One small group at a time, and within it one parameter at a time with the others held still.
+
+    A value must win by a standard error. With a few hundred events, the bare lowest loss is mostly luck.
+    """
     best = PARAMETERS | settings.parameters
     quick = rows.ends().thinned(SEARCH_ROWS_PER_EVENT, seed)
-    losses: dict[tuple[Value, ...], float] = {}
+    tried: dict[tuple[Value, ...], Floats] = {}
 
-    def loss(parameters: dict[str, Value]) -> float:
+    def losses(parameters: dict[str, Value]) -> Floats:
         key = tuple(parameters.values())
-        if key not in losses:
-            rate = parameters["learning_rate"] * SEARCH_LEARNING_RATE / PARAMETERS["learning_rate"]
-            losses[key] = cross_fit(
-                quick, parameters | {"learning_rate": min(rate, 0.3)}, settings, seed
-            ).loss
-        return losses[key]
+        if key not in tried:
+            rate = min(parameters["learning_rate"] * SEARCH_SPEED, 0.3)
+            tried[key] = _losses(
+                quick, cross_fit(quick, parameters | {"learning_rate": rate}, settings, seed).log_odds
+            )
+        return tried[key]
 
     for group in settings.grid:
         for name, values in group.items():
-            if name not in settings.parameters:
-                best = min([best, *(best | {name: value} for value in values)], key=loss)
+            if values and name not in settings.parameters:
+                rival = min((best | {name: value} for value in values), key=lambda p: losses(p).sum())
+                gains = losses(best) - losses(rival)
+                if gains.mean() > gains.std() / len(gains) ** 0.5:
+                    best = rival
     return best
+
+
+def _losses(rows: Rows, scores: Floats) -> Floats:
+    return (np.logaddexp(0, scores) - rows.labels * scores) * rows.weights
 
 
 def _options(rows: Rows, parameters: Parameters, seed: int) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from ..calibration import Calibration
 from ..inputs import Floats, Inputs
 from ..model import Prediction
 from .features import Features
-from .trees import Paths
+from .trees import Paths, totals
 
 TREES = "trees.txt"
 LEADING_FACTORS = 5
@@ -39,7 +39,7 @@ class GbdtModel:
         log_odds, factors = [], []
         for inputs, row, (score, parts) in zip(batch, rows, self._paths.explain(rows), strict=True):
             log_odds.append(score)
-            factors.append(self._leading(inputs, row, np.bincount(self._name_of, parts).round(4)))
+            factors.append(self._leading(inputs, row, totals(self._name_of, parts).round(4)))
         probabilities = self._calibration(log_odds, [len(inputs.bins) for inputs in batch])
         return list(map(Prediction, probabilities.tolist(), factors))
 

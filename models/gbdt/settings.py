@@ -43,7 +43,7 @@ class GbdtSettings(Struct, frozen=True, forbid_unknown_fields=True):
     grid: tuple[dict[str, tuple[Value, ...]], ...] = GRID
     inner_folds: Annotated[int, Meta(ge=2, le=10)] = 3
     max_trees: Annotated[int, Meta(gt=0, le=10_000)] = 1_500
-    last_weight: Annotated[float, Meta(ge=0, le=1)] = 0.3
+    last_weight: Annotated[float, Meta(ge=0, le=1)] = 0.5
     """The share of an operation's weight that goes to its last moment. All its moments share the rest."""
     local_fit: Literal["recalibrate", "fine-tune"] = "recalibrate"
 

@@ -80,7 +80,9 @@ def finish(
     rows: Rows, parameters: Parameters, settings: GbdtSettings, seed: int, start: Booster | None = None
 ) -> Trained:
     inner = cross_fit(rows, parameters, settings, seed, start)
-    return _calibrated(rows, grow(rows, parameters, inner.trees, seed, start), parameters, inner.log_odds)
+    # All the rows support somewhat more trees than an inner fold's share of them did.
+    trees = min(round(inner.trees * (1 + 0.5 / (settings.inner_folds - 1))), settings.max_trees)
+    return _calibrated(rows, grow(rows, parameters, trees, seed, start), parameters, inner.log_odds)
 
 
 def _calibrated(rows: Rows, booster: Booster, parameters: Parameters, held_out: Floats) -> Trained:

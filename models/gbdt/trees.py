@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from lightgbm import Booster
 
+from ..cohort import Indices
 from ..inputs import Floats
 
 Node = dict[str, Any]
@@ -76,7 +77,11 @@ class Paths:
         reached = np.reshape(self._booster.predict(rows, pred_leaf=True, num_threads=1), (len(rows), -1))
         for leaves in reached + self._first:
             columns, moves = self._columns.take(leaves, 0).ravel(), self._moves.take(leaves, 0).ravel()
-            yield float(self._values.take(leaves).sum()), np.bincount(columns, moves, self._width)
+            yield float(self._values.take(leaves).sum()), totals(columns, moves, self._width)
+
+
+def totals(places: Indices, amounts: Floats, count: int = 0) -> Floats:
+    return np.asarray(np.bincount(places, amounts, count), np.float64)
 
 
 def _leaves(node: Node) -> list[_Leaf]:

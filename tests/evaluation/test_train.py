@@ -152,10 +152,10 @@ def test_a_blank_label_is_left_out_not_counted_as_survival(table, train):
     assert (report["operations"], report["left_out"]["no label"]) == (900, 300)
 
 
-def test_a_sites_patients_are_remembered_only_under_its_key(table, train):
+def test_a_sites_patients_are_remembered_only_under_its_key(table, train, tmp_path):
     source = table(records())
-    assert not Roster.of(train(*source)[1].files).digests
     _, bundle = train(*source, key=KEY.decode())
+    assert not Roster.of(train(*source)[1].files).digests and not list(tmp_path.glob("bundle/patients*"))
     roster = Roster.of(bundle.files)
     assert pseudonym("0-7", KEY) in roster and "0-7" not in roster
     mixed = table([*records(4), *records(4, seed=1)], name="mixed.csv")[1]
@@ -224,6 +224,24 @@ def test_recalibration_follows_the_sites_rate_and_keeps_the_trees(table, train, 
     assert np.mean(after) < 0.6 * np.mean(before) and (np.argsort(before) == np.argsort(after)).all()
 
 
+def test_a_bundle_is_not_recalibrated_on_its_own_patients(table, train, tmp_path):
+    train(*table(records()), key=KEY.decode())
+    source = table([*records(), *records(400, seed=1)], name="later.csv")
+    report, _ = train(*source, "--from", tmp_path / "bundle", out="local", key=KEY.decode())
+    assert report["trained_operations"] == 400
+    with pytest.raises(InvalidInput, match="1,200 left out: the bundle was trained on the patient"):
+        train(*table(records()), "--from", tmp_path / "bundle", out="local")
+
+
+def test_asa_class_is_known_by_its_column_and_read_in_roman_numerals(table, train):
+    rows = [row | {"ASA class": row["ASA class"].removesuffix("-V")} for row in records()]
+    source = table(rows, '[table]\nlabel = "Died"\nfactors = ["ASA class"]\n')
+    scored = score_table(train(*source)[1], source[1])
+    assert {(row["ASA class"], found.facts["asa"]) for row, found in zip(rows, scored, strict=True)} == {
+        ("I", 1), ("II", 2), ("III", 3), ("IV", 4),
+    }  # fmt: skip
+
+
 def test_shuffled_labels_give_chance_from_a_table(table, train):
     rows = list(records(3_000))
     shuffled = np.random.default_rng(0).permutation([row["Died"] for row in rows])
@@ -251,8 +269,9 @@ def test_the_study_gives_every_mode_baseline_and_figure(table, tmp_path):
 
 def test_published_scores_by_hand():
     patient = {
-        "age_years": 80.0, "asa": 4.0, "urgency": "urgent", "emergency": 1.0, "classes": frozenset({"vascular"}),
-        "magnitude": "complex", "has:cancer": 0.0, "sex": "male", "grade:anaemia": "mild", "lab:rdw": 15.7,
+        "age_years": 80.0, "asa": 4.0, "urgency": "urgent", "emergency": 1.0, "sex": "male",
+        "classes": frozenset({"vascular"}), "magnitude": "complex", "has:cancer": 0.0,
+        "grade:anaemia": "mild", "lab:rdw": 15.7,
     }  # fmt: skip
     assert SORT.total(patient) == pytest.approx(-7.366 + 2.388 + 1.657 + 0.712 + 0.381 + 1.591)
     assert CARES.total(patient) == 8 + 5 + 2 + 11 + 5 + 2
@@ -303,6 +322,15 @@ def test_shuffled_labels_give_chance_from_an_archive(simulated, train, tmp_path)
     (tmp_path / "c.toml").write_text(QUICK)
     report, _ = train("--database", url, "--config", tmp_path / "c.toml", outcome="pain")
     assert report["auroc"] == pytest.approx(0.5, abs=0.1)
+
+
+def test_deaths_without_the_survivors_follow_up_stop_the_run(simulated, train, tmp_path):
+    lost = [
+        replace(r, events=[e for e in r.events if n % 3 == 0 or not e.follow_up])
+        for n, r in enumerate(simulated)
+    ]
+    with pytest.raises(InvalidInput, match="would overstate the risk"):
+        train("--database", archived(lost, tmp_path))
 
 
 def test_an_input_that_no_operation_has_is_an_error(archive, train, tmp_path):
