@@ -50,21 +50,28 @@ def read_observations(conversion: Conversion) -> None:
 
 
 def _groups(segments: list[Segment]) -> Iterator[_Group]:
-    group = _Group()
+    """A specimen follows its rows in an ORU, but comes before its orders in most kinds of OUL."""
+    group, specimen_first = _Group(), False
     for segment in segments:
-        if segment.name == "OBX":
+        name = segment.name
+        specimen_first |= name == "SPM" and group.order is ABSENT
+        if name == "OBX":
             group.rows.append(segment)
-        elif segment.name == "SPM":
+        elif name == "SPM" and not specimen_first:
             group.specimen = segment
-        elif segment.name in ("PID", "PV1", "OBR"):
+        elif name in ("PID", "PV1", "OBR", "SPM"):
             if group.rows:
                 yield group
-            if segment.name == "PID":
+            if name == "PID":
                 group = _Group(segment)
-            elif segment.name == "PV1":
+            elif name == "PV1":
                 group = _Group(group.patient, segment)
+            elif name == "SPM":
+                group = _Group(group.patient, group.visit, specimen=segment)
             else:
-                group = _Group(group.patient, group.visit, segment)
+                group = _Group(
+                    group.patient, group.visit, segment, group.specimen if specimen_first else ABSENT
+                )
     if group.rows:
         yield group
 

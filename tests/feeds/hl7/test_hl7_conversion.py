@@ -3,8 +3,8 @@
 from itertools import permutations
 
 import pytest
-from hospital import NOW, PID, at, channels, cuff, heart_rate, message, obx, oru, read, reasons, siu
 
+from hospital import NOW, PID, at, channels, cuff, heart_rate, message, obx, oru, read, reasons, siu
 from periop.feeds.hl7.site import Site
 from periop.schemas import his
 from periop.schemas.checks import checked
@@ -185,6 +185,12 @@ def test_results_come_out_in_standard_units(row, analyte, value):
 def test_a_doubtful_result_is_not_guessed_at(rows, reason):
     conversion = read(oru(*rows))
     assert (conversion.records, reasons(conversion)) == ([], [reason])
+
+
+def test_a_specimen_may_come_before_its_order():
+    venous, arterial = (obx("11557-6^^LN", value, "mm[Hg]") for value in (50, 40))
+    data = message("OUL^R22", PID, "SPM|1|||BLDV", "OBR|1||A", venous, "SPM|2|||BLDA", "OBR|2||B", arterial)
+    assert bodies(data) == [his.LabResult("pco2", 40, "mmHg")]
 
 
 def test_a_blood_gas_saturation_is_not_an_oximeter_reading():

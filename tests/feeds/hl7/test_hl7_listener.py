@@ -12,8 +12,8 @@ from urllib.request import urlopen
 import hl7
 import pytest
 from hl7.client import MLLPClient
-from hospital import cuff, heart_rate, listener, listener_process, message, obx, oru, read
 
+from hospital import cuff, heart_rate, listener, listener_process, message, obx, oru, read
 from periop.feeds.hl7.listener import Door, networks, server_tls
 from periop.feeds.hl7.mllp import END, framed
 from periop.schemas import wire
