@@ -12,6 +12,7 @@ from ...schemas.record import InvalidInput
 from ..inputs import Floats
 from .rows import Rows
 from .settings import PARAMETERS, GbdtSettings, Value
+from .trees import never_zero
 
 Parameters = Mapping[str, Value]
 
@@ -37,7 +38,7 @@ def log_odds(booster: Booster, values: Floats, first: int = 0, count: int = -1) 
 def grow(rows: Rows, parameters: Parameters, trees: int, seed: int, start: Booster | None = None) -> Booster:
     options = _options(rows, parameters, seed)
     data = lightgbm.Dataset(rows.values, rows.labels, weight=rows.weights, params=options)
-    return lightgbm.train(options, data, trees, init_model=start)
+    return never_zero(lightgbm.train(options, data, trees, init_model=start))
 
 
 def cross_fit(

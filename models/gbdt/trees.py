@@ -1,5 +1,6 @@
 """What the trees say: each column's part in a score, importance and interactions."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -13,9 +14,34 @@ from ..inputs import Floats
 Node = dict[str, Any]
 """As LightGBM dumps it."""
 
+_GOES_LEFT, _NAN_IS_MISSING = 2, 8  # bits of a split's decision_type
+
 
 def roots(booster: Booster) -> list[Node]:
     return [tree["tree_structure"] for tree in booster.dump_model()["tree_info"]]
+
+
+def never_zero(booster: Booster) -> Booster:
+    """Where training met no missing value, send one the way that most operations went.
+
+    LightGBM would read it as zero, and score a patient of unknown age as a newborn.
+    """
+
+    def mended(tree: re.Match[str]) -> str:
+        fields = {name: text.split() for name, text in re.findall(r"(?m)^(\w+)=(.*)$", tree[0])}
+        # A child below zero is a leaf, numbered from the end.
+        sizes = [int(size) for size in (*fields["internal_count"], *reversed(fields["leaf_count"]))]
+        splits = zip(
+            *(map(int, fields[n]) for n in ("decision_type", "left_child", "right_child")), strict=True
+        )
+        kinds = (
+            kind if kind & _NAN_IS_MISSING else _NAN_IS_MISSING | _GOES_LEFT * (sizes[left] >= sizes[right])
+            for kind, left, right in splits
+        )
+        return re.sub(r"(?m)^decision_type=.*$", f"decision_type={' '.join(map(str, kinds))}", tree[0])
+
+    text = re.sub(r"(?m)^tree_sizes=.*\n", "", booster.model_to_string())
+    return Booster(model_str=re.sub(r"(?ms)^Tree=.*?\n\n", mended, text))
 
 
 def importance(booster: Booster, names: Sequence[str]) -> dict[str, float]:

@@ -109,6 +109,15 @@ def test_missing_is_a_value_of_its_own_and_is_named_among_the_factors(bundle):
     assert leading["heart_rate (max)"].value == "130" and leading["heart_rate (max)"].log_odds > 0
 
 
+def test_a_fact_that_training_never_lacked_is_not_taken_for_zero(bundle):
+    model = bundle.model()
+    given = {"asa": 1.0}, {}, {"asa": 5.0}
+    fit, unknown, moribund = model.predict(
+        [moment({"age_years": 50.0} | asa, (), model.spec) for asa in given]
+    )
+    assert 1.5 * fit.probability < unknown.probability < moribund.probability / 1.5
+
+
 def test_contributions_add_up_to_lightgbms_own_score_and_track_its_shapley_values(bundle, data):
     model = bundle.model()
     rows = Rows.of(data).under(model.spec).values[:200]
