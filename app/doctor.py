@@ -10,6 +10,7 @@ from sqlalchemy import text
 from ..models.bundle import Bundle
 from ..schemas.outputs import Provenance
 from ..schemas.record import InvalidInput
+from ..schemas.registry import Registry
 from ..storage.database import archive_format, connect
 from ..storage.pins import Pins, key_pin, pinned_in, refuse_changes
 from ..streams.admin import reader
@@ -44,6 +45,8 @@ class Examination:
             settings.engine_settings(), settings.matching_settings()
         with self._checking("broker", "check that Kafka is up, and that --broker and the login are right"):
             asyncio.run(asyncio.wait_for(self._kafka(settings.cluster()), PATIENCE_S))
+        with self._checking("registry"):
+            self._registry()
         with self._checking("database", "check that it is up, and that --database is right"):
             self._database()
         self._bundles(bundles)
@@ -81,6 +84,15 @@ class Examination:
                     if pinned
                     else "no worker has run yet",
                 )
+
+    def _registry(self) -> None:
+        framing = self._settings.registry.model_copy(update={"auto_register": False}).framing(
+            self._settings.cluster().topics
+        )
+        if isinstance(framing, Registry):
+            self._ok("registry", f"{framing.url} has periop's schemas for {len(framing.check())} subjects")
+        else:
+            self._ok("registry", "none is named: messages use Avro's single-object encoding")
 
     def _database(self) -> None:
         engine = connect(self._settings.database_url())

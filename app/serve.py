@@ -86,26 +86,39 @@ def serve(worker: Worker, http: str | None = None) -> None:
 
 
 async def _until_signalled(worker: Worker, http: str | None) -> None:
-    stop, health, started = stop_on_signals(), Health(worker), False
-    deadline = asyncio.create_task(_give_up_after(stop))
+    stop, health = stop_on_signals(), Health(worker)
     async with serve_probes(health, http):
-        while not stop.is_set():
-            try:
-                layout, started = await _check_setup(worker), True
-                async with asyncio.TaskGroup() as group:
-                    watching = group.create_task(health.watch(layout))
-                    await worker.run(stop)
-                    watching.cancel()
-            except* TopicsChanged as changes:
-                log.warning("%s: checking the setup again", str(changes.exceptions[0]))
-            except* Exception as errors:
-                # An address that has never answered is more likely mistyped than down.
-                if not (started and passes(errors)):
-                    raise
-                log.warning("starting again from the last commit, after this: %s", explain(errors))
-                await asyncio.sleep(RESTART_AFTER_S)
-    deadline.cancel()
+        working, stopping = asyncio.create_task(_work(worker, health, stop)), asyncio.create_task(stop.wait())
+        await asyncio.wait([working, stopping], return_when=asyncio.FIRST_COMPLETED)
+        if stop.is_set():
+            timer = threading.Timer(STOP_WITHIN_S, _give_up)
+            timer.daemon = True
+            timer.start()
+        if not worker.agents:  # it is waiting to start, and has nothing to hand over
+            working.cancel()
+        with suppress(asyncio.CancelledError):
+            await working
     log.info("stopped")
+
+
+async def _work(worker: Worker, health: Health, stop: asyncio.Event) -> None:
+    started = False
+    while not stop.is_set():
+        try:
+            worker.agents = []
+            layout, started = await _check_setup(worker), True
+            async with asyncio.TaskGroup() as group:
+                watching = group.create_task(health.watch(layout))
+                await worker.run(stop)
+                watching.cancel()
+        except* TopicsChanged as changes:
+            log.warning("%s: checking the setup again", str(changes.exceptions[0]))
+        except* Exception as errors:
+            # An address that has never answered is more likely mistyped than down.
+            if not (started and passes(errors)):
+                raise
+            log.warning("starting again from the last commit, after this: %s", explain(errors))
+            await asyncio.sleep(RESTART_AFTER_S)
 
 
 async def _check_setup(worker: Worker) -> Layout:
@@ -127,12 +140,6 @@ async def _check_setup(worker: Worker) -> Layout:
     return layout
 
 
-async def _give_up_after(stop: asyncio.Event) -> None:
-    def give_up() -> None:
-        log.error("could not hand over within %d s: the next owner will redo the rest", STOP_WITHIN_S)
-        os._exit(1)
-
-    await stop.wait()
-    timer = threading.Timer(STOP_WITHIN_S, give_up)
-    timer.daemon = True
-    timer.start()
+def _give_up() -> None:
+    log.error("could not hand over within %d s: the next owner will redo the rest", STOP_WITHIN_S)
+    os._exit(1)

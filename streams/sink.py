@@ -51,6 +51,8 @@ class Sink:
     async def handle(self, arrived: dict[TopicPartition, Arrived]) -> None:
         for tp, (records, _) in arrived.items():
             if records:
+                if tp.topic in self._public:
+                    await self._cluster.framing.learn([record.value for record in records])
                 self._first.setdefault(tp, records[0].offset)
                 # A node that leaves the graph stays in the archive, for replay.
                 kept = (r for r in records if r.value is not None or r.topic == self._names.dead_letters)

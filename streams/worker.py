@@ -7,6 +7,8 @@ from collections.abc import Callable, Coroutine, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from threadpoolctl import threadpool_limits
+
 from ..models.bundle import Bundle
 from ..schemas import wire
 from ..storage.archive import Archive
@@ -77,6 +79,7 @@ class Worker:
                 self.agents += (Agent(cluster, stage, publisher) for stage in (sequencer, matcher))
             if self.scoring:
                 engine = self.scoring.engine()
+                threadpool_limits(1)  # batches are small, and further threads only spin on a busy host
                 await self._publish_bundles(publisher, [*self.scoring.models, *self.scoring.shadows])
                 graph = GraphFollower(cluster, publisher, engine.models)
                 scorer = Scorer(cluster, publisher, graph, engine, self.scoring.max_open_operations).agent

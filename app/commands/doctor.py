@@ -26,7 +26,7 @@ def doctor(
     from ..doctor import Examination
     from ..settings import Settings
 
-    logging.disable()  # the clients would report each failure again
+    logging.getLogger("aiokafka").setLevel(logging.CRITICAL)  # it would report each failure again
     findings = Examination(
         Settings.load(settings_file, broker=broker, database=database), model or []
     ).findings

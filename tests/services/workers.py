@@ -5,7 +5,12 @@ import os
 import subprocess
 import sys
 
-from periop.streams.admin import lag, partitions_of, reader
+from aiokafka.admin import NewTopic
+from typer.testing import CliRunner
+
+from periop.app.cli import app
+from periop.app.errors import explain
+from periop.streams.admin import admin_client, create_topics, lag, partitions_of, reader
 from periop.streams.publisher import Message, Publisher, input_message
 from theatre import KEY
 
@@ -61,6 +66,40 @@ class WorkerProcess:
                 assert self.process.wait(120) == 0
         finally:
             self.kill()
+
+
+def command(cluster, database, *arguments, typed=None, **settings):
+    """Run a periop command in this process. An error that is the user's comes back as its one line."""
+    result = CliRunner().invoke(
+        app, list(map(str, arguments)), typed, environment(cluster, database, **settings)
+    )
+    if result.exception and not isinstance(result.exception, SystemExit):
+        if (message := explain(result.exception)) is None:
+            raise result.exception
+        return 1, message
+    return result.exit_code, result.stdout
+
+
+def administer(cluster, method, *arguments):
+    """Call one method of the admin client."""
+
+    async def call():
+        async with admin_client(cluster) as admin:
+            return await getattr(admin, method)(*arguments)
+
+    return asyncio.run(call())
+
+
+def recreate(cluster, topic, partitions=2, **config):
+    """Delete a topic and create it again: as periop would, or else with this config (`_` for `.`)."""
+    administer(cluster, "delete_topics", [topic])
+    wait_until(lambda: topic not in administer(cluster, "list_topics"), "the topic to go")
+    if config:
+        configs = {name.replace("_", "."): str(value) for name, value in config.items()}
+        administer(cluster, "create_topics", [NewTopic(topic, partitions, 1, topic_configs=configs)])
+    else:
+        asyncio.run(create_topics(cluster, partitions))
+    wait_until(lambda: topic in administer(cluster, "list_topics"), "the topic to come back")
 
 
 def total_lag(cluster, roles=None):

@@ -1,0 +1,1 @@
+"""Workers under seeded faults, and an outside checker. `make chaos` runs it."""

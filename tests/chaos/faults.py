@@ -1,0 +1,214 @@
+"""The faults. Each takes a `Run`, does its harm, undoes it, and is false if it found no chance to strike."""
+
+import asyncio
+import json
+import signal
+import time
+from functools import partial
+
+from confluent_kafka import ElectionType
+from confluent_kafka.admin import AdminClient
+from confluent_kafka.schema_registry import Schema, SchemaRegistryClient
+
+from periop.schemas.avsc import current_file
+from periop.schemas.vitals import VitalsSample
+from periop.streams.admin import admin_client
+from services import wait_until
+
+from .checker import records
+from .launcher import SESSION_TIMEOUT_S
+
+STEPS = (
+    "sequencer before journal", "sequencer amid journal", "sequencer before ack", "sequencer after ack",
+    "matcher before journal", "matcher before ack", "matcher after matching",
+    "scorer before pain_risk", "scorer amid pain_risk", "scorer after pain_risk", "scorer before changelog",
+    "scorer after changelog", "scorer after tombstones", "scorer before alerts", "scorer after alerts",
+    "scorer before ack", "scorer after ack",
+    "sink before database", "sink amid database", "sink before ack", "sink after ack",
+)  # fmt: skip
+
+
+def kill_at(step, run):
+    return run.fleet.trap(step, signal.SIGKILL)
+
+
+def pause_at(step, run):
+    """It wakes in the middle of that step, after another worker has had time to take over and move on."""
+    if struck := run.fleet.trap(step, signal.SIGSTOP):
+        time.sleep(SESSION_TIMEOUT_S + run.rng.uniform(2, 4))
+    run.fleet.signal_all(signal.SIGCONT)
+    return struck
+
+
+def join_or_leave(run):
+    if len(run.fleet.workers) < 3:
+        return run.fleet.start()
+    run.fleet.stop(run.rng.choice(run.fleet.workers))
+    return True
+
+
+def kill_broker(run):
+    return _restart(run, [run.rng.choice(run.kafka.brokers)])
+
+
+def kill_all_brokers(run):
+    return _restart(run, run.kafka.brokers)
+
+
+def _restart(run, brokers):
+    _wait_until_in_sync(run)
+    for broker in brokers:
+        broker.kill()
+    time.sleep(run.rng.uniform(1, 5))
+    for broker in brokers:
+        broker.start()
+    for broker in brokers:
+        broker.wait()
+    return True
+
+
+def move_leaders(run):
+    """A broker freezes until others lead its partitions, wakes thinking it still does, and gets them back."""
+    _wait_until_in_sync(run)
+    node, broker = run.rng.choice(list(enumerate(run.kafka.brokers)))
+    others = AdminClient(
+        _options(",".join(f"127.0.0.1:{b.port}" for b in run.kafka.brokers if b is not broker))
+    )
+    broker.process.send_signal(signal.SIGSTOP)
+    try:
+        wait_until(
+            lambda: (known := _partitions(others)) and all(p.leader != node for p in known), "new leaders"
+        )
+    finally:
+        broker.process.send_signal(signal.SIGCONT)
+    _wait_until_in_sync(run)
+    others.elect_leaders(ElectionType.PREFERRED).exception(60)
+    return True
+
+
+def _options(broker):
+    return {"bootstrap.servers": broker, "log_level": 0}
+
+
+def _partitions(admin):
+    try:
+        topics = admin.list_topics(timeout=2).topics.values()
+    except Exception:  # it asked a broker that is away
+        return []
+    return [partition for topic in topics for partition in topic.partitions.values()]
+
+
+def _wait_until_in_sync(run):
+    """Three brokers promise nothing once two have failed."""
+    admin = AdminClient(_options(run.cluster.broker))
+    wait_until(
+        lambda: (known := _partitions(admin)) and all(len(p.isrs) == len(p.replicas) for p in known),
+        "replicas",
+        300,
+    )
+
+
+def database_outage(run):
+    """Alerts have to keep coming while it lasts."""
+
+    def alerts():
+        return len({record.value() for record in records(run.cluster.broker, run.cluster.topics.alerts)})
+
+    run.postgres.kill()
+    try:
+        time.sleep(1)
+        before = alerts()
+        run.fleet.wait_for(
+            lambda: time.sleep(0.5) or alerts() > before, "an alert while the database is away"
+        )
+    finally:
+        run.postgres.start()
+    return True
+
+
+def registry_outage(run):
+    """Meanwhile the monitors change to a schema that no worker has seen, and a worker restarts."""
+    schema = json.loads(current_file(VitalsSample).read_text()) | {"doc": f"Sent from {time.time_ns()} on."}
+    registry = SchemaRegistryClient({"url": run.registry.url})
+    schema_id = registry.register_schema(f"monitors-{time.time_ns()}", Schema(json.dumps(schema), "AVRO"))
+    run.gate.open = False
+    try:
+        run.load.sample_header = b"\0" + schema_id.to_bytes(4)
+        run.fleet.kill(run.rng.choice(run.fleet.workers))
+        run.fleet.start()
+        time.sleep(SESSION_TIMEOUT_S + run.rng.uniform(2, 4))
+    finally:
+        run.gate.open = True
+    return True
+
+
+def restart_on_compacted_changelog(run):
+    def compacted():
+        time.sleep(0.5)
+        offsets = [
+            r.offset()
+            for r in records(run.cluster.broker, run.cluster.topics.changelog)
+            if r.partition() == 0
+        ]
+        return offsets and len(offsets) <= max(offsets)
+
+    run.fleet.wait_for(compacted, "compaction")
+    return [run.fleet.start() for _ in run.fleet.kill_all()]
+
+
+def restart_on_empty(field, run):
+    async def delete():
+        async with admin_client(run.cluster) as admin:
+            await admin.delete_topics([topic := getattr(run.cluster.topics, field)])
+            while topic in await admin.list_topics():
+                await asyncio.sleep(0.1)
+
+    _wait_until_in_sync(run)
+    workers = run.fleet.kill_all()
+    asyncio.run(delete())
+    run.create_topics(run.cluster)
+    return [run.fleet.start() for _ in workers]
+
+
+def upgrade_bundle(run):
+    """One worker at a time, the first of them dying with an alert just sent."""
+    old, run.fleet.arguments = list(run.fleet.workers), run.upgraded_arguments
+    kill_at("scorer after alerts", run)
+    for worker in old:
+        if worker in run.fleet.workers:
+            run.rng.choice([run.fleet.kill, run.fleet.stop])(worker)
+            run.fleet.start()
+            time.sleep(run.rng.uniform(1, 5))
+    return True
+
+
+FAULTS = {
+    **{f"kill {step}": partial(kill_at, step) for step in STEPS},
+    **{f"pause {step}": partial(pause_at, step) for step in STEPS},
+    "join or leave": join_or_leave,
+    "kill a broker": kill_broker,
+    "kill all brokers": kill_all_brokers,
+    "move leaders": move_leaders,
+    "database outage": database_outage,
+    "registry outage": registry_outage,
+    "compacted changelog": restart_on_compacted_changelog,
+    "empty changelog": partial(restart_on_empty, "changelog"),
+    "empty checkpoints": partial(restart_on_empty, "matching"),
+    "upgrade": upgrade_bundle,
+}
+
+
+def draw(rng, count):
+    """A run's faults. An empty changelog comes before the upgrade, or workers would refuse it."""
+    kills, pauses = (
+        rng.sample([f"{verb} {step}" for step in STEPS], len(STEPS)) for verb in ("kill", "pause")
+    )
+    rare = ["kill a broker", "move leaders", "kill a broker", "empty checkpoints", "kill all brokers"]
+    names = [
+        kills.pop(), "upgrade", pauses.pop(), "join or leave", "database outage", "empty changelog",
+        "compacted changelog", rng.choice(rare), "registry outage", "join or leave", *pauses[:2],
+    ]  # fmt: skip
+    names = [*names, *kills, *pauses, *rare] * (count // len(FAULTS) + 1)
+    names = rng.sample(names[:count], count)
+    ordered = iter(sorted(name for name in names if name in ("empty changelog", "upgrade")))
+    return [next(ordered) if name in ("empty changelog", "upgrade") else name for name in names]
