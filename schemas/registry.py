@@ -99,7 +99,7 @@ class Registry:
     def _resolve(self, find: Callable[[str, Schema], int]) -> dict[str, int]:
         ids: dict[str, int] = {}
         for kind, subjects in self.subjects.items():
-            text = current_file(kind).read_text()
+            text = current_file(kind).read_text().strip()  # as Confluent's serializer sends it
             ids |= {subject: find(subject, Schema(text, "AVRO")) for subject in subjects}
             header = self._headers[kind] = b"\0" + ids[subjects[0]].to_bytes(4)
             self._readings[header] = reading_for(text)

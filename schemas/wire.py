@@ -65,7 +65,17 @@ def current_schema(kind: type[Record]) -> Any:
 
 
 def _single_object_header(schema: Any) -> bytes:
-    return b"\xc3\x01" + bytes.fromhex(fingerprint(to_parsing_canonical_form(schema), "CRC-64-AVRO"))
+    return _marked(to_parsing_canonical_form(schema))
+
+
+def _apache_python_header(text: str) -> bytes:
+    """Against the specification, that library leaves a timestamp as {"type":"long"} in the canonical form."""
+    stand_in = json.loads(text, object_hook=lambda node: "int" if "logicalType" in node else node)
+    return _marked(to_parsing_canonical_form(stand_in).replace('"int"', '{"type":"long"}'))  # we use no int
+
+
+def _marked(canonical_form: str) -> bytes:
+    return b"\xc3\x01" + bytes.fromhex(fingerprint(canonical_form, "CRC-64-AVRO"))
 
 
 class SingleObject:
@@ -76,9 +86,10 @@ class SingleObject:
         self._readings: dict[bytes, Reading] = {}
         for kind in CONTRACTS:
             for file in FOLDER.glob(f"{kind.__name__}.v*.avsc"):
-                writer = _parse(file.read_text())
+                writer = _parse(text := file.read_text())
                 reader = None if file == current_file(kind) else current_schema(kind)
-                self._readings[_single_object_header(writer)] = Reading(kind, writer, reader)
+                headers = _single_object_header(writer), _apache_python_header(text)
+                self._readings |= dict.fromkeys(headers, Reading(kind, writer, reader))
 
     def header(self, kind: type[Record]) -> bytes:
         return self._headers[kind]

@@ -10,7 +10,6 @@ from collections import Counter
 
 import fastavro
 import msgspec
-from ward import Ward
 
 from periop.feeds.simulator import Suite
 from periop.schemas import wire
@@ -22,6 +21,7 @@ from periop.schemas.writers import reading_for
 from periop.streams.cluster import Cluster
 from periop.streams.matching import MatchingSettings
 from periop.streams.publisher import Message, input_message
+from ward import Ward
 
 MEMORY_CAP = 2**30
 CPU_CAP_S = 600

@@ -30,9 +30,8 @@ def measure(name, by_location, poll_s):
         for entry in matcher.fold(offset, wire.decode_any(message)).entries:
             wire.encode(entry)
     cpu_s = time.process_time() - began_s
-    print(
-        f"{name}: {inputs / cpu_s:,.0f} inputs per CPU-second, {len(matcher.snapshot()) / 2**20:.1f} MB of state"
-    )
+    state_mb = len(matcher.snapshot()) / 2**20
+    print(f"{name}: {inputs / cpu_s:,.0f} inputs per CPU-second, {state_mb:.1f} MB of state")
 
 
 if __name__ == "__main__":

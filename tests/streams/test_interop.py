@@ -5,6 +5,7 @@ import io
 import json
 import ssl
 import subprocess
+from pathlib import Path
 
 import avro.io
 import avro.schema
@@ -27,7 +28,7 @@ from periop.storage import tables
 from periop.storage.archive import Archive
 from periop.streams.publisher import Message
 from services import Unavailable
-from services.registry import Apicurio, Gate
+from services.registry import HOME, Apicurio, Gate
 from services.workers import PERIOP, WorkerProcess, environment, publish, read_topic, total_lag
 from theatre import minute
 
@@ -128,8 +129,11 @@ def test_confluents_serializers_work_in_both_directions(cluster, database, regis
     assert read[-1]["event_time"] == as_datetime(minute(40))
 
 
-def test_apache_avro_reads_our_output_from_any_producers_input(cluster):
-    """One key lands on different partitions under different partitioners, and some senders have no key."""
+def test_apache_avro_reads_our_output_from_any_producers_input(cluster, registry):
+    """One key lands on different partitions under different partitioners, and some senders have no key.
+
+    The registry is here only because it brings Apache Avro's Java library.
+    """
     senders = [
         {"partitioner": "murmur2_random", "compression.type": "lz4"},
         {"partitioner": "consistent_random", "compression.type": "zstd"},
@@ -160,12 +164,18 @@ def test_apache_avro_reads_our_output_from_any_producers_input(cluster):
 
     schema = avro.schema.parse(current_file(RiskEvent).read_text())
     last = {}
-    for record in read_topic(cluster, cluster.topics.pain_risk):
-        assert record.value[:10] == b"\xc3\x01" + schema.fingerprint("CRC-64-AVRO")
+    for record in (risks := read_topic(cluster, cluster.topics.pain_risk)):
         read = avro.io.DatumReader(schema).read(avro.io.BinaryDecoder(io.BytesIO(record.value[10:])))
         assert read["probability"] == wire.decode(record.value, RiskEvent).probability
         last[read["operation_id"]] = read["event_time"]
     assert last == dict.fromkeys(names, as_datetime(minute(40)))
+
+    program = [Path(__file__).with_name("ReadSingleObject.java"), current_file(RiskEvent)]
+    command = ["java", "-cp", f"{HOME}/lib/*", *program, *(record.value.hex() for record in risks)]
+    lines = subprocess.run(command, check=True, capture_output=True, text=True).stdout.splitlines()
+    assert [json.loads(line)["event_id"] for line in lines] == [
+        wire.decode_any(r.value).event_id for r in risks
+    ]
 
 
 def test_a_registry_outage_delays_only_the_partition_that_needs_it(cluster, registry, client):

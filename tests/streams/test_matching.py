@@ -6,7 +6,6 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
-from ward import Ward, monitor, of_patient, simulated, step
 
 from periop.feeds.simulator import Suite
 from periop.schemas import his
@@ -15,6 +14,7 @@ from periop.schemas.record import DAY, HOUR, MINUTE
 from periop.schemas.vitals import VitalsSample
 from periop.streams.matching import Matcher, MatchingSettings
 from theatre import KEY, event, minute
+from ward import Ward, monitor, of_patient, simulated, step
 
 
 def span(from_min, to_min):

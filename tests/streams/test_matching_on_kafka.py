@@ -2,8 +2,6 @@
 
 from collections import Counter
 
-from ward import Ward, monitor, simulated, step
-
 from periop.feeds.simulator import Suite
 from periop.schemas import wire
 from periop.schemas.dead_letters import DeadLetter
@@ -11,6 +9,7 @@ from periop.schemas.journal import JournalEntry, Journalled
 from periop.schemas.vitals import VitalsSample
 from periop.streams.publisher import Message
 from services.workers import WorkerProcess, publish, read_topic, total_lag
+from ward import Ward, monitor, simulated, step
 
 STAGES = ["sequencer", "matcher"]
 
