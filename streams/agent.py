@@ -118,6 +118,7 @@ class Agent:
         self, topic: str, partition: int, offset: int, reason: str, message: str, key: bytes | None = None
     ) -> Message:
         """A lasting report of records that the stage will never handle."""
+        key = key or topic.encode()  # a record needs a key or a value
         letter = DeadLetter(topic, partition, offset, 0, reason, message, key, None)
         return Message(self._cluster.topics.dead_letters, key, None, headers=letter.headers(self.stage.role))
 
@@ -226,7 +227,7 @@ class Agent:
                 await self._publisher.deliver([self.dead_letter(*tp, position, "expired", cause)])
                 log.error("%s partition %d: %s", *tp, cause)
                 position = earliest
-            if start > position or (fetch.start is None and not records and fetch.end > position):
+            if fetch.start is None or start > position:  # otherwise the gap is in the log itself
                 if not self._app.rebalancing:
                     await self._app.kafka("seek", tp, position)
                 return [], position

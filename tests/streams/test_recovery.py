@@ -3,7 +3,7 @@
 import asyncio
 import json
 import signal
-from itertools import chain, islice
+from itertools import chain, dropwhile, islice, takewhile
 
 import psycopg
 import pytest
@@ -67,11 +67,11 @@ def verified(cluster, database):
 
 
 def test_a_worker_killed_in_mid_operation_leaves_the_same_archive(cluster, database, postgres, tmp_path):
+    def before_incision(entry):
+        return not any(f.event.milestone and f.event.milestone.step == "INCISION" for f in entry.facts)
+
     journals = simulated(1)
-    halves = [
-        [e for j in journals for e in j[: len(j) // 2]],
-        [e for j in journals for e in j[len(j) // 2 :]],
-    ]
+    halves = [[e for j in journals for e in part(before_incision, j)] for part in (takewhile, dropwhile)]
     with Fleet(cluster, database, tmp_path, BOTH, engine__silent_after_s=9_999) as fleet:
         fleet.start()
         publish(cluster, journalled(cluster, halves[0]))
