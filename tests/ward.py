@@ -16,7 +16,7 @@ from periop.schemas.unmatched import Unmatched
 from periop.schemas.vitals import CHANNELS, VitalsSample
 from periop.streams.agent import Arrived
 from periop.streams.cluster import Cluster
-from periop.streams.engine import Engine, EngineSettings
+from periop.streams.engine import Engine
 from periop.streams.engine.chart import standing
 from periop.streams.matching import Matcher
 from periop.streams.publisher import input_message
@@ -55,10 +55,10 @@ def simulated(suite, by_location):
 
 
 class Ward:
-    def __init__(self, settings=None, lateness_s=600, cluster=None):
+    def __init__(self, settings=None, cluster=None):
         self.cluster, self.now = cluster or Cluster(""), minute(10_000)
         self.matcher = Matcher(settings)
-        self.engine = Engine([Probe()], settings=EngineSettings(allowed_lateness_s=lateness_s))
+        self.engine = Engine([Probe()])
         self.log, self.journal, self.refusals, self.outputs = [], [], [], []
         self.letters = []
         """The sequencer's. The matcher's are `refusals`."""

@@ -24,6 +24,8 @@ SNAPSHOT_FORMAT = 1
 SERIALS_PER_RECORD = 2**20
 MAX_CLOCK_STEP = MINUTE
 """Time that the workers spent stopped does not count against a sample: its milestone was not read either."""
+MAX_DISORDER = 5 * MINUTE
+"""Below the engine's allowed lateness. Samples further behind than this have their minutes restated."""
 KEEP_TRACES = 2 * DAY
 """Less than it takes to seal an operation, whose visits then go."""
 
@@ -106,7 +108,7 @@ class Matcher:
                 refusals += refused_samples(*origin, "over-limit", why)
         samples_for = self._rejudge(stale, refusals)
         for name, chunks in self._take(arrived).items():
-            samples_for[name] += handover.appended(chunks)
+            samples_for[name] += self._hand_over(state.cases[name], chunks)
         refusals += self._make_room(sorted({key for key, _ in arrived} | stale.keys()))
         if state.clock // state.settings.tick_ms != clock // state.settings.tick_ms:
             refusals += self._expire()
@@ -181,11 +183,8 @@ class Matcher:
         return samples_for
 
     def _restate(self, case: Case, gained: list[Chunk], lost: list[Chunk]) -> Iterator[Samples]:
-        name = case.operation_id
         if lost or any(chunk.first_at <= case.reach for chunk in gained):
-            places = [p for p in self._places.values() if any(stay.operation_id == name for stay in p.stays)]
-            held = [chunk for place in places for chunk in place.chunks if chunk.operation_id == name]
-            traces = [trace for place in places for trace in place.traces if trace.operation_id == name]
+            held, traces = self._given(case.operation_id)
             # Minutes that are only partly held cannot be restated, so there the engine decides what is late.
             stragglers = [c for c in gained if handover.overlaps(traces, c.first_at, c.last_at + 1)]
             if changed := lost + [chunk for chunk in gained if chunk not in stragglers]:
@@ -206,9 +205,24 @@ class Matcher:
                 if chunk.operation_id is not None:
                     given[chunk.operation_id].append(chunk)
             self._size += place.size - size
-        for name, chunks in given.items():
-            self._gave(state.cases[name], chunks)
         return given
+
+    def _hand_over(self, case: Case, new: list[Chunk]) -> Iterator[Samples]:
+        """A theatre's partition may be read long after its bay's, and the engine would take it as late."""
+        before = case.reach - MAX_DISORDER
+        late = any(chunk.first_at < before for chunk in new)
+        # An old cuff reading that comes with every message must not be a correction every time.
+        if late and handover.adds_to(self._given(case.operation_id)[0], new, before):
+            yield from self._restate(case, new, [])
+        else:
+            yield from handover.appended(new)
+            self._gave(case, new)
+
+    def _given(self, name: str) -> tuple[list[Chunk], list[Chunk]]:
+        """The operation's held samples, and its traces."""
+        places = [p for p in self._places.values() if any(stay.operation_id == name for stay in p.stays)]
+        held = [chunk for place in places for chunk in place.chunks if chunk.operation_id == name]
+        return held, [trace for place in places for trace in place.traces if trace.operation_id == name]
 
     def _gave(self, case: Case, chunks: Iterable[Chunk]) -> None:
         case.reach, case.heard_at = max([case.reach, *(chunk.last_at for chunk in chunks)]), self.state.now

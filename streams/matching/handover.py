@@ -1,5 +1,6 @@
 """Turning samples that an operation gains or loses into journal entries."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
@@ -42,6 +43,22 @@ def replaced(changed: Sequence[Chunk], held: Sequence[Chunk], traces: Sequence[C
                 Samples.of(topic, inside[i : i + size], extra) for i in range(size, len(inside), size)
             )
             start = stop
+
+
+def adds_to(held: Sequence[Chunk], new: Sequence[Chunk], before: int) -> bool:
+    """Whether any new sample from before that time is more than a repeat. `held` includes the new ones."""
+    times = np.concatenate([chunk.rows["at"] for chunk in new])
+    times = times[times < before]
+    first, last = times.min(), times.max()
+
+    def readings(chunks: Sequence[Chunk]) -> Counter[tuple[int, bytes]]:
+        near = (
+            c.rows[np.isin(c.rows["at"], times)] for c in chunks if c.first_at <= last and c.last_at >= first
+        )
+        return Counter((int(row["at"]), row["values"].tobytes()) for rows in near for row in rows)
+
+    everything = readings(held)
+    return any(everything[reading] == count for reading, count in readings(new).items())
 
 
 def overlaps(traces: Iterable[Chunk], start: int, end: int) -> bool:

@@ -46,6 +46,23 @@ def test_theatre_and_recovery_are_two_intervals_and_a_bay_may_go_unnamed():
     assert (ward.minutes("a"), ward.minutes("b")) == (span(0, 10) + span(12, 20), span(15, 20))
 
 
+def test_a_theatre_that_is_read_long_after_its_bay_loses_nothing():
+    ward = Ward().send(step("a", "IN_ROOM", 0, "OR-1"), step("a", "IN_RECOVERY", 60, "B-1"))
+    ward.send(*monitor(60, 100, "B-1"))
+    for start in (0, 30, 0):
+        ward.send(*monitor(start, start + 30))
+    assert ward.minutes("a") == span(0, 100)
+
+
+def test_an_old_cuff_reading_in_every_message_is_one_correction():
+    cuff = VitalsSample(minute(3), location="OR-1", nibp_sys=120, nibp_dia=80)
+    ward = Ward().send(step("a", "IN_ROOM", 0, "OR-1"), *monitor(0, 30))
+    for start in range(30, 35):
+        ward.send(cuff, *monitor(start, start + 1))
+    assert sum(bool(entry.samples and entry.samples.replaces) for entry in ward.journal) == 1
+    assert ward.minutes("a") == span(0, 35)
+
+
 def test_the_next_patient_never_reaches_an_operation_that_lacks_its_out_of_room():
     ward = Ward().send(step("a", "IN_ROOM", 0, "OR-1"), step("a", "AWAKE", 25), *monitor(0, 30))
     ward.send(*monitor(45, 60, rate=120))
@@ -259,8 +276,8 @@ def shuffled(rng, events, samples):
 def test_any_order_of_arrival_ends_the_same(seed):
     rng = random.Random(seed)
     events, samples = muddle(rng)
-    tidy = Ward(lateness_s=86_400).send(*(r for batch in events + samples for r in batch))
-    ward = Ward(lateness_s=86_400)
+    tidy = Ward().send(*(r for batch in events + samples for r in batch))
+    ward = Ward()
     for batch in shuffled(rng, events, samples):
         ward.send(*batch)
     assert ward.outcome() == tidy.outcome()
