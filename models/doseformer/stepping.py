@@ -40,6 +40,11 @@ class Committed(NamedTuple):
     """One for each member."""
     leading: Leading = ()
 
+    def leads_to(self, later: "Committed") -> bool:
+        return (
+            self.static == later.static and self.length <= later.length and later.bins.startswith(self.bins)
+        )
+
 
 class Encoded(NamedTuple):
     embeddings: list[Floats]
@@ -64,9 +69,8 @@ class Steps:
         self._resumed: dict[int, Committed] = {}
         self._tips: dict[int, tuple[Inputs, Committed, int]] = {}
         self._nothing = np.zeros((1, len(spec.channels)))
-        self._statics = np.array([inputs.static for inputs in batch])[
-            :, ~np.array(running_factors(spec), bool)
-        ]
+        running = np.array(running_factors(spec), bool)
+        self._statics = np.array([inputs.static for inputs in batch])[:, ~running]
         self._reads = [self._plan(inputs, index) for index, inputs in enumerate(batch)]
 
     def run(self, members: Sequence[Member]) -> Encoded:
@@ -99,12 +103,7 @@ class Steps:
         bins, closed = at_least_one(inputs.bins, self._spec), inputs.closed_bins
         now = Committed(self._statics[index].tobytes(), bins[:closed].tobytes(), closed)
         _, before, step = self._tips.get(id(inputs.memo)) or (inputs, inputs.memo.get("committed"), None)
-        if not (
-            before
-            and before.static == now.static
-            and before.length <= closed
-            and now.bins.startswith(before.bins)
-        ):
+        if before is None or not before.leads_to(now):
             step = self._root(0)
             self._fresh[step] = index
         elif step is None:
@@ -161,10 +160,8 @@ class Steps:
         convolved = network.convolve(torch.from_numpy(windows)).numpy()
         for level in levels:
             step = steps[level]
-            memory = Memory(
-                *torch.from_numpy(memories[parents[step]]).split_with_sizes([hidden] * 3 + [1], 1)
-            )
-            _, mass, memory = network.encode(torch.from_numpy(convolved[level, None]), memory)
+            parts = torch.from_numpy(memories[parents[step]]).split_with_sizes([hidden] * 3 + [1], 1)
+            _, mass, memory = network.encode(torch.from_numpy(convolved[level, None]), Memory(*parts))
             memories[step], masses[step] = torch.cat(memory, 1).numpy(), mass.numpy()[:, 0]
         return states, masses
 

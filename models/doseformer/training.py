@@ -150,9 +150,8 @@ class Trainer:
 
         def disturbance(*shape: int) -> NDArray[np.float32]:
             hidden = self.random.random(shape) < self.settings.input_dropout
-            return np.where(hidden, np.nan, self.random.normal(0, self.settings.noise, shape)).astype(
-                np.float32
-            )
+            offsets = self.random.normal(0, self.settings.noise, shape)
+            return np.where(hidden, np.nan, offsets).astype(np.float32)
 
         bins = bins + disturbance(len(bins), 1, bins.shape[2])
         return batch_of(stretches, bins, static + disturbance(*static.shape))

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
-from made_up_cohort import QUICK, cohort
 from scipy.stats import t, ttest_1samp
 
+from made_up_cohort import QUICK, cohort
 from periop.evaluation.studies import doseformer as paper
 
 

@@ -2,8 +2,8 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from made_up_cohort import QUICK, bundle_of, cohort
 
+from made_up_cohort import QUICK, bundle_of, cohort
 from periop.models.doseformer import fit, refit
 from periop.models.doseformer.features import Scale
 from periop.models.metrics import auroc, observed_to_expected

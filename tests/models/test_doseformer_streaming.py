@@ -4,8 +4,8 @@ import msgspec
 import numpy as np
 import pytest
 import torch
-from made_up_cohort import QUICK, bundle_of, cohort
 
+from made_up_cohort import QUICK, bundle_of, cohort
 from periop.feeds.simulator import Suite
 from periop.models.bundle import Bundle
 from periop.models.doseformer import fit
