@@ -76,7 +76,8 @@ class AlertBook(Struct, array_like=True):
         if risk is None or not applies:
             alert.count(score, high=False, low=False)
         else:
-            alert.count(score, high=risk >= next_level, low=risk < levels.clear_below)
+            early = now.phase is Phase.BOOKED and not levels.wait_for.isdisjoint(score.missing)
+            alert.count(score, high=risk >= next_level and not early, low=risk < levels.clear_below)
         persists = alert.high_scores >= levels.persistence
         # No data never reads as low risk, so a score with no probability ends an alert only when the data
         # that raised it has been taken back.

@@ -27,6 +27,8 @@ class AlertRule(Struct, frozen=True, forbid_unknown_fields=True):
     quiet_s: Annotated[int, Meta(ge=0)] | None = None
     phases: tuple[str, ...] | None = None
     """Their names, in either case."""
+    wait_for: tuple[str, ...] = ("asa",)
+    """Inputs without which a booking raises nothing: until the assessment, its score rests on little."""
 
     def __post_init__(self) -> None:
         for name in self.phases or ():
@@ -43,6 +45,7 @@ class Levels(Struct, frozen=True):
     persistence: int
     quiet_s: int
     phases: tuple[Phase, ...]
+    wait_for: frozenset[str]
 
 
 class AlertPolicy(Struct, frozen=True, forbid_unknown_fields=True):
@@ -65,6 +68,7 @@ class AlertPolicy(Struct, frozen=True, forbid_unknown_fields=True):
             persistence=rule.persistence or persistence,
             quiet_s=quiet_s if rule.quiet_s is None else rule.quiet_s,
             phases=phases if rule.phases is None else tuple(Phase(name.upper()) for name in rule.phases),
+            wait_for=frozenset(rule.wait_for),
         )
         if not levels.clear_below <= threshold <= levels.escalate_at:
             raise InvalidInput(

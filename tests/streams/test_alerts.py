@@ -106,6 +106,17 @@ def test_how_an_alert_ends(ending, cause):
     assert (cleared.alert_id, cleared.state, cleared.cause) == (raised.alert_id, AlertState.CLEARED, cause)
 
 
+def test_a_booking_waits_for_the_assessment_but_not_past_the_door():
+    class Age(Probe):
+        def risk(self, inputs):
+            return inputs.facts["age_years"] / 100
+
+    old, model = facts(event(his.PatientFacts(age_years=90), -60)), Age(FACTS, "death-30d")
+    assert alerts([old], model) == []
+    assert told(alerts([old, asa(3, -30)], model)) == [("RAISED", "RISK_HIGH", -30)]
+    assert told(alerts([old, *begun()], model)) == [("RAISED", "RISK_HIGH", 0)]
+
+
 def test_a_correction_starts_no_quiet_period():
     policy = AlertPolicy({"death-30d": AlertRule(quiet_s=3_600)})
     outputs = Engine([surgical()], policy=policy).fold(numbered([asa(4, 0), asa(1, 0, 1), asa(4, 0, 2)]))
