@@ -6,6 +6,9 @@ from msgspec import Meta, Struct
 
 from .policy import AlertPolicy
 
+REVISION = 1
+"""Raise it with any change to the engine that alters the events from an existing journal."""
+
 Seconds = Annotated[int, Meta(gt=0)]
 
 
@@ -28,3 +31,4 @@ class Setup(Struct, frozen=True):
     shadows: tuple[str, ...]
     settings: EngineSettings
     policy: AlertPolicy
+    revision: int = REVISION

@@ -122,10 +122,10 @@ class Turn:
         monitor, width, bin_start = self.operation.monitor, model.spec.bin_ms, self.operation.bin_start
         progress = self.status.progress[model.identity.digest]
         horizon = self.operation.horizons[model.identity.outcome]
-        if changed_from == NEVER:
+        within_open_bin = progress.scored_to <= changed_from and monitor.reach < progress.scored_to + width
+        if changed_from == NEVER or (within_open_bin and horizon == NEVER and not (resumed or corrected)):
             return
-        if progress.scored_to < 0:
-            progress.scored_to = bin_start(changed_from, width)
+        progress.scored_to = bin_start(changed_from if progress.scored_to < 0 else progress.scored_to, width)
         corrected = corrected and changed_from < min(progress.scored_to + width, horizon)
         progress.behind |= changed_from < (progress.scored_to if horizon == NEVER else horizon)
         closed_to = bin_start(min(monitor.reach, horizon), width)
@@ -180,6 +180,8 @@ class Turn:
             status.monitor_heard_at = self.entry.received_at
         for model, (old, old_horizon) in zip(self.models, before, strict=True):
             new, horizon = operation.chart(model.identity.outcome), operation.horizons[model.identity.outcome]
+            if (progress := status.progress[model.identity.digest]).scored_to >= 0:  # the bins may have moved
+                progress.scored_to = operation.bin_start(progress.scored_to, model.spec.bin_ms)
             if (
                 first
                 or horizon != old_horizon
