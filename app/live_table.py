@@ -44,7 +44,7 @@ class LiveTable:
         if self.warning:
             yield Text(f" {self.warning} ", "bold white on red")
         yield table
-        if len(shown) < len(cases) or not cases:
+        if len(shown) < len(cases) or not (cases or self.warning):
             yield Text(f"and {len(cases) - len(shown)} more" if cases else "No open operations.")
         if simulated:
             yield Text("* From a model trained on simulated data.", "dim")

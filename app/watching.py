@@ -56,6 +56,7 @@ class Filter:
 async def show_table(cluster: Cluster, wanted: Filter) -> None:
     table = LiveTable(shows=wanted.shows)
     follower = Follower(cluster, lambda event: table.update(event) if wanted.concerns(event) else None)
+    table.warning = follower.warning
     following = asyncio.create_task(follower.follow())
     try:
         with Live(table, auto_refresh=False) as live:
