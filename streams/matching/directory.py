@@ -239,18 +239,23 @@ class Directory:
             # The engine keeps the highest revision, so giving or taking back needs one above its own.
             revision = max(want.event.revision, held.event.revision if held else 0)
             event = replace(want.event, operation_id=case.operation_id, revision=revision)
+            unused = [loose for loose in self.loose.get(event_id, ()) if not loose.used]
             if held is None or not (held.event == event or (held.event.withdrawal and event.withdrawal)):
                 event = replace(event, revision=revision + bool(held and held.event.revision == revision))
                 held = case.sent[event_id] = replace(want, event=event)
                 yield held
-            for loose in self.loose.get(event_id, ()):
-                if not loose.used and loose.fact.event.patient_id in {None, *group}:
-                    other = replace(loose.fact.event, operation_id=case.operation_id)
-                    loose.used = loose.fact == want or not supersedes(other, held.event)
-                    if loose.used and loose.fact != want:  # the engine notes it as a repeat or superseded
-                        yield replace(loose.fact, event=other)
-                elif (loose.fact.partition, loose.fact.offset) == (want.partition, want.offset):
-                    loose.used |= bool(loose.fact.event.withdrawal) or not want.event.withdrawal
+                for loose in unused:
+                    loose.used = loose.fact == want
+            # The other revisions go too, for the engine to note as repeated or superseded.
+            for loose in unused:
+                other = replace(loose.fact.event, operation_id=case.operation_id)
+                if (
+                    not loose.used
+                    and other.patient_id in {None, *group}
+                    and not supersedes(other, held.event)
+                ):
+                    loose.used = True
+                    yield replace(loose.fact, event=other)
 
     def _place(self, name: str, changes: Changes) -> None:
         case, visits = self.cases[name], []

@@ -1,7 +1,6 @@
 """Encoding, other writers' schemas, and the checks on what they decode to."""
 
 import json
-import os
 import subprocess
 import sys
 from datetime import date
@@ -174,8 +173,7 @@ def test_a_forged_length_is_refused(kind):
 
 
 def test_no_damaged_record_crashes_hangs_or_vanishes():
-    """PERIOP_FUZZ_RECORDS=100000 is the full run."""
-    count = int(os.environ.get("PERIOP_FUZZ_RECORDS", 6_000))
+    count = 100_000
     run = subprocess.run([sys.executable, writing.__file__, str(count)], capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
     fates = json.loads(run.stdout)["fates"]
