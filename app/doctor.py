@@ -13,7 +13,7 @@ from ..schemas.record import InvalidInput
 from ..schemas.registry import Registry
 from ..storage.database import archive_format, connect
 from ..storage.pins import Pins, key_pin, pinned_in, refuse_changes
-from ..streams.admin import reader
+from ..streams.admin import patiently, reader
 from ..streams.cluster import Cluster
 from ..streams.inspection import Finding, Level, inspect_topics
 from ..streams.layout import layout_of
@@ -67,7 +67,7 @@ class Examination:
 
     async def _kafka(self, cluster: Cluster) -> None:
         async with reader(cluster) as consumer:
-            layout = await layout_of(consumer, astuple(cluster.topics))
+            layout = await patiently(lambda: layout_of(consumer, astuple(cluster.topics)))
         self._ok("broker", f"{layout.brokers} at {cluster.broker}")
         found = await inspect_topics(cluster, layout)
         for check, sound in _WHEN_SOUND.items():

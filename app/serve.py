@@ -102,11 +102,12 @@ async def _until_signalled(worker: Worker, http: str | None) -> None:
 
 
 async def _work(worker: Worker, health: Health, stop: asyncio.Event) -> None:
-    started = False
+    async with reader(worker.cluster):
+        pass  # an address that has never answered is more likely mistyped than down, so this is not retried
     while not stop.is_set():
         try:
             worker.agents = []
-            layout, started = await _check_setup(worker), True
+            layout = await _check_setup(worker)
             async with asyncio.TaskGroup() as group:
                 watching = group.create_task(health.watch(layout))
                 await worker.run(stop)
@@ -114,8 +115,7 @@ async def _work(worker: Worker, health: Health, stop: asyncio.Event) -> None:
         except* TopicsChanged as changes:
             log.warning("%s: checking the setup again", str(changes.exceptions[0]))
         except* Exception as errors:
-            # An address that has never answered is more likely mistyped than down.
-            if not (started and passes(errors)):
+            if not passes(errors):
                 raise
             log.warning("starting again from the last commit, after this: %s", explain(errors))
             await asyncio.sleep(RESTART_AFTER_S)

@@ -44,8 +44,8 @@ groups:
       # The second half catches a reason's first count, which has no earlier sample to rise from.
       - alert: PeriopRecordsUnscored
         expr: >-
-          increase(periop_rejects_total{reason=~"expired|too-many-operations|unstorable"}[1h]) > 0
-          or (periop_rejects_total{reason=~"expired|too-many-operations|unstorable"}
+          increase(periop_rejects_total{reason=~"expired|log-truncated|too-many-operations|unstorable"}[1h]) > 0
+          or (periop_rejects_total{reason=~"expired|log-truncated|too-many-operations|unstorable"}
           unless periop_rejects_total offset 1h)
         labels: {severity: page}
         annotations:

@@ -49,7 +49,8 @@ class Filed(NamedTuple):
 def count_by_reason(engine: Engine, which: Which) -> dict[str, int]:
     query = select(_LETTER.reason, func.count()).select_from(_JOINED).where(*which.conditions())
     with engine.connect() as connection:
-        return dict(sorted(connection.execute(query.group_by(_LETTER.reason)).tuples(), key=lambda r: -r[1]))
+        rows = connection.execute(query.group_by(_LETTER.reason).order_by(func.count().desc()))
+        return {row[0]: row[1] for row in rows}
 
 
 def newest(engine: Engine, which: Which, limit: int) -> list[Filed]:

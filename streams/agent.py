@@ -238,10 +238,11 @@ class Agent:
     async def _refuse_if_truncated(self, tp: TopicPartition, position: int) -> None:
         """New records would reuse offsets that count as handled, and so be skipped."""
         if (end := (await self._app.kafka("end_offsets", [tp]))[tp]) < position:
+            cause = f"ends at offset {end}, but the {self.stage.role} had read to {position}"
+            await self._publisher.deliver([self.dead_letter(*tp, end, "log-truncated", f"the log {cause}")])
+            where = f"{tp.topic} partition {tp.partition}"
             raise InvalidInput(
-                "log-truncated",
-                f"{tp.topic} partition {tp.partition} ends at offset {end}, but the {self.stage.role} "
-                f"had read to {position}: Kafka has lost records (see docs/guarantees.md)",
+                "log-truncated", f"{where} {cause}: Kafka has lost records (see docs/guarantees.md)"
             )
 
     async def _commit(self) -> None:

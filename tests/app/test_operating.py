@@ -351,3 +351,10 @@ def test_a_library_cannot_log_what_an_exception_quotes():
         ["raised KeyError"],
     )
     assert second["message"] == "Task exception was never retrieved"
+
+
+def test_the_documented_queries_run_and_every_table_is_described(database):
+    page = (Path(__file__).parents[2] / "docs" / "archive.md").read_text()
+    Archive.open(database).engine.dispose()
+    assert [checker.query(database, sql) for sql in re.findall("```sql(.*?)```", page, re.DOTALL)] == [[]] * 3
+    assert [name for name in tables.metadata.tables if f"`{name}`" not in page] == []

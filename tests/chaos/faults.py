@@ -48,6 +48,7 @@ def join_or_leave(run):
 
 
 def kill_broker(run):
+    """The next faults strike while it is still coming back."""
     return _restart(run, [run.rng.choice(run.kafka.brokers)])
 
 
@@ -56,20 +57,22 @@ def kill_all_brokers(run):
 
 
 def _restart(run, brokers):
-    _wait_until_in_sync(run)
+    wait_until_in_sync(run.kafka)
+    run.fleet.wait_ready()
     for broker in brokers:
         broker.kill()
     time.sleep(run.rng.uniform(1, 5))
     for broker in brokers:
         broker.start()
-    for broker in brokers:
-        broker.wait()
+    if len(brokers) == len(run.kafka.brokers):  # a worker that is started with no broker at all exits
+        for broker in brokers:
+            broker.wait()
     return True
 
 
 def move_leaders(run):
     """A broker freezes until others lead its partitions, wakes thinking it still does, and gets them back."""
-    _wait_until_in_sync(run)
+    wait_until_in_sync(run.kafka)
     node, broker = run.rng.choice(list(enumerate(run.kafka.brokers)))
     others = AdminClient(
         _options(",".join(f"127.0.0.1:{b.port}" for b in run.kafka.brokers if b is not broker))
@@ -81,7 +84,7 @@ def move_leaders(run):
         )
     finally:
         broker.process.send_signal(signal.SIGCONT)
-    _wait_until_in_sync(run)
+    wait_until_in_sync(run.kafka)
     others.elect_leaders(ElectionType.PREFERRED).exception(60)
     return True
 
@@ -98,9 +101,11 @@ def _partitions(admin):
     return [partition for topic in topics for partition in topic.partitions.values()]
 
 
-def _wait_until_in_sync(run):
+def wait_until_in_sync(kafka):
     """Three brokers promise nothing once two have failed."""
-    admin = AdminClient(_options(run.cluster.broker))
+    for broker in kafka.brokers:
+        broker.wait()
+    admin = AdminClient(_options(kafka.address))
     wait_until(
         lambda: (known := _partitions(admin)) and all(len(p.isrs) == len(p.replicas) for p in known),
         "replicas",
@@ -163,7 +168,7 @@ def restart_on_empty(field, run):
             while topic in await admin.list_topics():
                 await asyncio.sleep(0.1)
 
-    _wait_until_in_sync(run)
+    wait_until_in_sync(run.kafka)
     workers = run.fleet.kill_all()
     asyncio.run(delete())
     run.create_topics(run.cluster)

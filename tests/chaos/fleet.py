@@ -5,6 +5,7 @@ import os
 import signal
 import urllib.error
 import urllib.request
+from contextlib import suppress
 from itertools import count
 
 from prometheus_client.parser import text_string_to_metric_families
@@ -88,7 +89,11 @@ class Fleet:
         return {(s.name, *s.labels.values()): s.value for family in families for s in family.samples}
 
     def wait_ready(self):
-        self.wait_for(lambda: all(self.get(w, "/ready")[0] == 200 for w in self.workers), "readiness")
+        def ready():
+            with suppress(OSError):  # one has just died
+                return all(self.get(worker, "/ready")[0] == 200 for worker in self.workers)
+
+        self.wait_for(ready, "readiness")
 
     def signal_all(self, number):
         for worker in filter(lambda worker: worker.is_alive(), self.workers):

@@ -16,7 +16,7 @@ from periop.schemas.record import DAY, MINUTE
 from periop.schemas.vitals import VitalsSample
 from periop.streams.publisher import input_message
 
-SPEED = 180
+SPEED = 100
 """Times real time."""
 
 

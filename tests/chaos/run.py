@@ -24,7 +24,7 @@ from services.postgres import new_database
 from services.registry import Gate
 
 from . import checker
-from .faults import FAULTS
+from .faults import FAULTS, wait_until_in_sync
 from .fleet import Fleet
 from .load import Load, Sender
 
@@ -79,6 +79,7 @@ class Run:
             self.gate = self.registry and stack.enter_context(Gate(self.registry))
             self.cluster, database, self.fleet = stack.enter_context(self._site(self.arguments, self._build))
             self.fleet.start(), self.fleet.start()
+            self.fleet.wait_ready()
             self.load = load = Load(self.cluster, self.seed)
             load.start()
             stack.callback(load.finish)
@@ -104,6 +105,8 @@ class Run:
 
     def create_topics(self, cluster):
         """With changelogs that compact within seconds."""
+        if self.kafka:
+            wait_until_in_sync(self.kafka)  # or they would get fewer replicas
         asyncio.run(create_topics(cluster, PARTITIONS))
         quick = {"segment.ms": "5000", "min.cleanable.dirty.ratio": "0.01", "delete.retention.ms": "5000"}
         entries = [ConfigEntry(k, v, incremental_operation=AlterConfigOpType.SET) for k, v in quick.items()]

@@ -22,7 +22,7 @@ from periop.schemas.outputs import Notice, Unused
 from periop.schemas.record import DAY
 from periop.storage import tables
 from periop.storage.archive import Archive
-from periop.streams.admin import create_topics
+from periop.streams.admin import create_topics, reader
 from periop.streams.cluster import Cluster
 from periop.streams.publisher import Message
 from periop.streams.worker import wall_clock
@@ -233,6 +233,19 @@ def test_offsets_that_fell_off_the_log_become_a_dead_letter(cluster, database, t
     assert checker.query(database, "SELECT operation_id FROM operations ORDER BY 1") == [
         (f"op{i}",) for i in (2, 3, 7, 8)
     ]
+
+
+def test_a_log_that_ends_before_the_commit_is_refused(cluster, database, tmp_path):
+    async def commit():
+        async with reader(cluster, cluster.group("sequencer")) as consumer:
+            consumer.assign([partition := TopicPartition(cluster.topics.his, 0)])
+            await consumer.commit({partition: 50})
+
+    asyncio.run(commit())
+    publish(cluster, [Message(cluster.topics.his, None, wire.encode(step("IN_ROOM", 0)), 0)])
+    said = Fleet(cluster, None, tmp_path, ["--role", "sequencer"]).refusal()
+    assert "ends at offset 1, but the sequencer had read to 50" in said
+    assert len(read_topic(cluster, cluster.topics.dead_letters)) == 1
 
 
 def test_operations_past_the_limit_become_dead_letters(cluster, database, tmp_path):
