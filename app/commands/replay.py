@@ -103,6 +103,11 @@ def _verdict_text(verdict: "Verdict") -> str:
     if verdict.first:
         lines[0] += f" ({', '.join(f'{count:,} {kind}' for kind, count in verdict.kinds.items())})"
         lines.append(f"first difference: {verdict.first}")
+        if verdict.other_revision:
+            lines.append(
+                f"{verdict.other_revision:,} operations were scored by another revision of the engine: "
+                "verify them with the version of periop that published them"
+            )
         if verdict.erased:
             lines.append(
                 f"{verdict.erased:,} operations have been erased or pruned: "

@@ -15,6 +15,7 @@ from ...schemas.outputs import AlertEvent, Notice, Output, RiskEvent
 from ...schemas.record import MINUTE, SECOND
 from ...storage import tables
 from ...storage.writes import table_for
+from ...streams.engine.settings import REVISION
 from .lineage import MAX_LINEAGES, Change, follow, lineages, missing_bundles, recorded
 from .pool import Progress, spread
 from .source import Source
@@ -62,6 +63,8 @@ class Verdict:
     first: Difference | None = None
     missing_bundles: Counter[str] = field(default_factory=Counter)
     """For each digest, how many operations could not be replayed without it."""
+    other_revision: int = 0
+    """Operations that another revision of the engine scored."""
     erased: int = 0
     """Operations removed from the archive. A score that had one as a neighbour cannot be made again."""
 
@@ -78,6 +81,7 @@ class Verdict:
         self.never_scored += other.never_scored
         self.compared += other.compared
         self.pending += other.pending
+        self.other_revision += other.other_revision
         self.kinds += other.kinds
         self.first = self.first or other.first
         self.missing_bundles += other.missing_bundles
@@ -91,6 +95,7 @@ class Verdict:
             **{kind: self.kinds[kind] for kind in ("different", "missing", "extra")},
             "pending": self.pending,
             "missing_bundles": dict(self.missing_bundles),
+            "other_revision": self.other_revision,
             "erased": self.erased,
             "first_difference": self.first._asdict() if self.first else None,
         }
@@ -150,6 +155,7 @@ class _Check:
                 verdict = _judge(journal, published[key], [replayed.get(key, [])], recent)
                 if not verdict.passed and len(changes[key]) > 1:
                     verdict = _judge(journal, published[key], self._branches(journal, changes[key]), recent)
+            verdict.other_revision = int(any(setup.revision != REVISION for _, setup in changes[key]))
             verdicts.append((key, verdict, journal is not None and journal[-1].entry.received_at > recent))
         return verdicts
 

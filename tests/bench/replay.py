@@ -1,6 +1,6 @@
 """How long `periop replay` takes on three-hour operations sampled every 2 s, from PostgreSQL.
 
-    PYTHONPATH=tests python tests/bench/replay.py [--operations 1000] [--times 10] [--entry-s 2]
+    PYTHONPATH=tests python -m bench.replay [--operations 1000] [--times 10] [--entry-s 2]
 
 A few simulated operations are archived and then copied under new ids, because simulating them all would take
 longer than replaying them. Without --entry-s, samples are packed as an import or a backlog packs them.

@@ -16,13 +16,7 @@ from periop.streams.engine import AlertPolicy, AlertRule, Engine
 from periop.streams.engine.operation import Operation
 from theatre import HeartRate, Probe, clock, event, facts, numbered, only, step, vitals
 
-
-class Pulse(HeartRate):
-    def risk(self, inputs):
-        return float(super().risk(inputs))
-
-
-OLD, NEW, THIRD = Pulse(name="old"), Probe(name="new"), Probe(name="third")
+OLD, NEW, THIRD = HeartRate(name="old"), Probe(name="new"), Probe(name="third")
 
 
 @dataclass
@@ -156,6 +150,13 @@ def test_a_missing_bundle_is_named(check):
     verdict = check(journal(), worked(*HISTORIES["new bundle"](journal())), models=[OLD])
     assert not verdict.passed
     assert verdict.missing_bundles == {NEW.identity.digest: 1}
+
+
+def test_operations_from_another_revision_of_the_engine_are_counted(check, monkeypatch):
+    outputs = Engine([OLD]).fold(journal())
+    assert check(journal(), outputs).other_revision == 0
+    monkeypatch.setattr(verifying, "REVISION", verifying.REVISION + 1)
+    assert check(journal(), outputs).other_revision == 1
 
 
 def test_imported_operations_have_nothing_to_compare(check):
