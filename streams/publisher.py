@@ -57,7 +57,8 @@ class Publisher:
         """Returns once every in-sync replica has every message; raises if one was refused."""
         send = self.producer.send
         receipts = [
-            await send(topic, value, key, partition, headers=list(headers))
+            # Some dead letters have neither key nor value, which aiokafka refuses to send.
+            await send(topic, value, b"" if key is value is None else key, partition, headers=list(headers))
             for topic, key, value, partition, headers in messages
         ]
         await asyncio.gather(*receipts)

@@ -2,6 +2,8 @@
 
 from collections import Counter
 
+from confluent_kafka import Producer
+
 from periop.feeds.simulator import Suite
 from periop.schemas import wire
 from periop.schemas.dead_letters import DeadLetter
@@ -50,6 +52,18 @@ def test_a_day_by_location_survives_kills_and_ends_as_it_does_with_operation_ids
     expected = Ward().send(*simulated(suite, by_location=False))
     assert journalled(cluster).outcome() == expected.outcome()
     assert read_topic(cluster, cluster.topics.dead_letters) == []
+
+
+def test_dead_letters_with_nothing_in_them_are_delivered(cluster):
+    producer = Producer({"bootstrap.servers": cluster.broker})
+    for topic in (cluster.topics.vitals, cluster.topics.unmatched):
+        producer.produce(topic)
+    assert producer.flush(60) == 0
+    with sequencer(cluster) as worker:
+        drain(worker)
+    records = read_topic(cluster, cluster.topics.dead_letters)
+    reasons = [DeadLetter.read(r.key, r.value, r.headers, 0).reason for r in records]
+    assert sorted(reasons) == ["not-avro", "wrong-record"]
 
 
 def test_held_samples_outlive_a_restart_or_become_dead_letters_with_their_offsets(cluster):
