@@ -62,7 +62,9 @@ def refuses_row(error: Exception) -> bool:
         return True
     if isinstance(error, DBAPIError):
         return (getattr(error.orig, "sqlstate", None) or "").startswith("54")  # a limit, as on a key's size
-    return isinstance(error, StatementError | OverflowError)  # a value that SQL has no form for
+    return isinstance(
+        error, StatementError | OverflowError | UnicodeError
+    )  # a value that SQL has no form for
 
 
 def first_line(error: DBAPIError) -> str:

@@ -86,7 +86,7 @@ def letters_naming(connection: Connection, ids: Collection[str]) -> ColumnElemen
     holding = or_(
         *(_holds(connection, column, name) for name in ids for column in (letter.key, letter.value))
     )
-    forms = []
+    forms: list[bytes] = []
     for name in ids:
         schemaless_writer(avro := BytesIO(), "string", name)
         forms += re.escape(avro.getvalue()), rb"(?<![\w-])%b(?![\w-])" % re.escape(name.encode())

@@ -8,7 +8,15 @@ from typing import TypeVar
 
 from aiokafka import AIOKafkaConsumer, ConsumerRecord, TopicPartition
 from aiokafka.admin import AIOKafkaAdminClient, NewTopic
-from aiokafka.errors import KafkaError, KafkaTimeoutError, NoError, TopicAlreadyExistsError, for_code
+from aiokafka.errors import (
+    KafkaError,
+    KafkaTimeoutError,
+    NoError,
+    OutOfOrderSequenceNumber,
+    TopicAlreadyExistsError,
+    UnknownProducerId,
+    for_code,
+)
 
 from ..schemas.record import DAY, HOUR, MINUTE
 from .cluster import Cluster, Topics
@@ -17,6 +25,9 @@ from .publisher import MAX_RECORD_BYTES
 T = TypeVar("T")
 
 DEFAULT_PARTITIONS = 6
+
+# How aiokafka says that no broker answered, or that a producer has given up on a batch and needs replacing.
+_AFTER_AN_OUTAGE = KafkaError, KafkaTimeoutError, OutOfOrderSequenceNumber, UnknownProducerId
 
 _KEPT = {"cleanup.policy": "delete", "retention.ms": 7 * DAY, "segment.ms": DAY}
 _COMPACTED = {"cleanup.policy": "compact", "max.compaction.lag.ms": DAY}
@@ -136,10 +147,7 @@ def passes(error: BaseException) -> bool:
     """Whether this is a failure of the cluster's that waiting can cure."""
     if isinstance(error, BaseExceptionGroup):
         return all(map(passes, error.exceptions))
-    # A timeout or a plain KafkaError is how aiokafka reports that no broker answered.
-    return isinstance(error, KafkaError) and (
-        error.retriable or type(error) in (KafkaTimeoutError, KafkaError)
-    )
+    return isinstance(error, KafkaError) and (error.retriable or type(error) in _AFTER_AN_OUTAGE)
 
 
 async def patiently(ask: Callable[[], Awaitable[T]]) -> T:

@@ -115,14 +115,14 @@ class Agent:
         return await self._app.commit_offsets(self.committed)
 
     def dead_letter(
-        self, topic: str, partition: int, offset: int, reason: str, message: str, key: bytes | None = None
+        self, tp: TopicPartition, offset: int, reason: str, message: str, key: bytes | None = None
     ) -> Message:
         """A lasting report of records that the stage will never handle."""
-        key = key or topic.encode()  # a record needs a key or a value
-        letter = DeadLetter(topic, partition, offset, 0, reason, message, key, None)
+        key = key or tp.topic.encode()  # a record needs a key or a value
+        letter = DeadLetter(tp.topic, tp.partition, offset, 0, reason, message, key, None)
         return Message(self._cluster.topics.dead_letters, key, None, headers=letter.headers(self.stage.role))
 
-    async def _assigned(self, _: Any, *assigned: Any, **__: Any) -> None:
+    async def _assigned(self, _: Any, /, *assigned: Any, **__: Any) -> None:
         (partitions,) = assigned
         self._to_assign = {TopicPartition(*tp) for tp in partitions}
         self.ready = not partitions  # a spare worker has nothing to recover
@@ -224,7 +224,7 @@ class Agent:
             earliest = (await self._app.kafka("beginning_offsets", [tp]))[tp]
             if earliest > position:
                 cause = f"offsets {position} to {earliest - 1} expired before the {self.stage.role} read them"
-                await self._publisher.deliver([self.dead_letter(*tp, position, "expired", cause)])
+                await self._publisher.deliver([self.dead_letter(tp, position, "expired", cause)])
                 log.error("%s partition %d: %s", *tp, cause)
                 position = earliest
             if fetch.start is None or start > position:  # otherwise the gap is in the log itself
@@ -239,7 +239,7 @@ class Agent:
         """New records would reuse offsets that count as handled, and so be skipped."""
         if (end := (await self._app.kafka("end_offsets", [tp]))[tp]) < position:
             cause = f"ends at offset {end}, but the {self.stage.role} had read to {position}"
-            await self._publisher.deliver([self.dead_letter(*tp, end, "log-truncated", f"the log {cause}")])
+            await self._publisher.deliver([self.dead_letter(tp, end, "log-truncated", f"the log {cause}")])
             where = f"{tp.topic} partition {tp.partition}"
             raise InvalidInput(
                 "log-truncated", f"{where} {cause}: Kafka has lost records (see docs/guarantees.md)"

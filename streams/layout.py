@@ -55,7 +55,7 @@ class _Request(Request[_Struct]):  # type: ignore[misc]
     API_KEY = 3
 
     def __init__(self, topics: Collection[str]) -> None:
-        self._topics = [(0, 0, name, {}) for name in topics]
+        self._topics: list[Any] = [(0, 0, name, {}) for name in topics]
 
     def build(self, request_struct_class: Any) -> Any:
         return request_struct_class(self._topics, False, False, False, {})

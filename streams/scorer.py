@@ -86,7 +86,7 @@ class Scorer:
     async def handle(self, arrived: dict[TopicPartition, Arrived]) -> None:
         now_s = time.monotonic()
         read = [
-            (r, entry)
+            entry
             for tp, (records, _) in arrived.items()
             for r in records
             if (entry := self._read(tp, r, now_s))
@@ -126,16 +126,15 @@ class Scorer:
             self._unsaved[name] = _Unsaved(tp, record.offset, now_s)
         return Journalled(record.offset, entry)
 
-    async def _score(self, read: Sequence[tuple[ConsumerRecord, Journalled]]) -> None:
-        entries = [journalled for _, journalled in read]
+    async def _score(self, entries: Sequence[Journalled]) -> None:
         if refused := without_room(self.engine.operations, entries, self._max_open):
             cause = f"no room for another open operation under --max-open-operations {self._max_open}"
             await self._publisher.deliver(
                 self.agent.dead_letter(
-                    record.topic, record.partition, offset, "too-many-operations", cause, record.key
+                    self._unsaved[name].partition, offset, "too-many-operations", cause, name.encode()
                 )
-                for record, (offset, entry) in read
-                if entry.operation_id in refused
+                for offset, entry in entries
+                if (name := entry.operation_id) in refused
             )
             await self._save(refused)  # so that a successor with more room still skips these entries
             entries = [journalled for journalled in entries if journalled.entry.operation_id not in refused]

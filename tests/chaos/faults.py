@@ -6,7 +6,7 @@ import signal
 import time
 from functools import partial
 
-from confluent_kafka import ElectionType
+from confluent_kafka import ElectionType, KafkaException
 from confluent_kafka.admin import AdminClient
 from confluent_kafka.schema_registry import Schema, SchemaRegistryClient
 
@@ -80,7 +80,7 @@ def move_leaders(run):
     broker.process.send_signal(signal.SIGSTOP)
     try:
         wait_until(
-            lambda: (known := _partitions(others)) and all(p.leader != node for p in known), "new leaders"
+            lambda: _everywhere(others, len(run.kafka.brokers) - 1, lambda p: p.leader != node), "leaders"
         )
     finally:
         broker.process.send_signal(signal.SIGCONT)
@@ -93,24 +93,22 @@ def _options(broker):
     return {"bootstrap.servers": broker, "log_level": 0}
 
 
-def _partitions(admin):
+def _everywhere(admin, brokers, holds):
+    """Whether that many brokers are up, and `holds` is true of every partition."""
     try:
-        topics = admin.list_topics(timeout=2).topics.values()
-    except Exception:  # it asked a broker that is away
-        return []
-    return [partition for topic in topics for partition in topic.partitions.values()]
+        metadata = admin.list_topics(timeout=2)
+    except KafkaException:  # it asked a broker that is away
+        return False
+    partitions = (partition for topic in metadata.topics.values() for partition in topic.partitions.values())
+    return len(metadata.brokers) == brokers and all(map(holds, partitions))
 
 
 def wait_until_in_sync(kafka):
     """Three brokers promise nothing once two have failed."""
     for broker in kafka.brokers:
         broker.wait()
-    admin = AdminClient(_options(kafka.address))
-    wait_until(
-        lambda: (known := _partitions(admin)) and all(len(p.isrs) == len(p.replicas) for p in known),
-        "replicas",
-        300,
-    )
+    admin, brokers = AdminClient(_options(kafka.address)), len(kafka.brokers)
+    wait_until(lambda: _everywhere(admin, brokers, lambda p: len(p.isrs) == len(p.replicas)), "replicas", 300)
 
 
 def database_outage(run):

@@ -106,7 +106,7 @@ class Run:
     def create_topics(self, cluster):
         """With changelogs that compact within seconds."""
         if self.kafka:
-            wait_until_in_sync(self.kafka)  # or they would get fewer replicas
+            wait_until_in_sync(self.kafka)  # or topics would get fewer replicas
         asyncio.run(create_topics(cluster, PARTITIONS))
         quick = {"segment.ms": "5000", "min.cleanable.dirty.ratio": "0.01", "delete.retention.ms": "5000"}
         entries = [ConfigEntry(k, v, incremental_operation=AlterConfigOpType.SET) for k, v in quick.items()]
