@@ -11,19 +11,17 @@ import asyncio
 import os
 import tempfile
 import time
-import uuid
 from contextlib import ExitStack
-from dataclasses import astuple
 from pathlib import Path
 from statistics import quantiles
 
 from hospital import SENT, listener_process, obx, oru
-
 from periop.feeds.hl7.mllp import END, framed
 from periop.feeds.hl7.times import time_text
-from periop.streams.admin import admin_client, create_topics, lag, reader
-from periop.streams.cluster import Cluster
+from periop.streams.admin import lag, reader
 from services.kafka import Kafka
+
+from .harness import fresh_cluster
 
 MMHG, RATE, PERCENT = (
     "266016^MDC_DIM_MMHG^MDC",
@@ -71,7 +69,6 @@ def cpu_seconds(pid):
 
 
 async def measure(cluster, connections, seconds):
-    await create_topics(cluster)
     with listener_process(cluster) as (process, port):
         os.sched_setaffinity(process.pid, {max(os.sched_getaffinity(0))})
         waits, cpu, began = [], cpu_seconds(process.pid), time.monotonic()
@@ -81,8 +78,6 @@ async def measure(cluster, connections, seconds):
         wall, cpu = time.monotonic() - began, cpu_seconds(process.pid) - cpu
     async with reader(cluster, cluster.group("bench")) as consumer:
         assert await lag(consumer, [cluster.topics.vitals]) == sum(samples)
-    async with admin_client(cluster) as admin:
-        await admin.delete_topics(list(astuple(cluster.topics)))
     percentiles = quantiles(waits, n=100)
     print(
         f"{len(waits):,} messages over {connections} connections, all in Kafka: "
@@ -99,5 +94,5 @@ if __name__ == "__main__":
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         broker = os.environ.get("PERIOP_TEST_BROKER") or stack.enter_context(Kafka(folder)).address
-        cluster = Cluster(broker, f"bench-{uuid.uuid4().hex[:8]}")
+        cluster = stack.enter_context(fresh_cluster(broker))
         asyncio.run(measure(cluster, options.connections, options.seconds))
