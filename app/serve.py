@@ -94,9 +94,10 @@ async def _until_signalled(worker: Worker, http: str | None) -> None:
             timer = threading.Timer(STOP_WITHIN_S, _give_up)
             timer.daemon = True
             timer.start()
-        if not worker.agents:  # it is waiting to start, and has nothing to hand over
+        if stop.is_set() and not worker.agents:  # it is waiting to start, and has nothing to hand over
             working.cancel()
-        with suppress(asyncio.CancelledError):
+            await asyncio.wait([working])
+        else:
             await working
     log.info("stopped")
 

@@ -76,6 +76,7 @@ async def reader(cluster: Cluster, group: str | None = None) -> AsyncIterator[AI
     )
     try:
         await consumer.start()
+        await asyncio.sleep(0)  # aiokafka's stop raises CancelledError if its tasks have yet to begin
         yield consumer
     finally:
         await consumer.stop()
