@@ -15,7 +15,7 @@ from .accuracy import Estimate, estimates
 from .sample import Sample
 
 MOST_PROCEDURES = 12
-UNKNOWN, OTHER, POOLED = "not recorded", "all others", "suppressed groups together"
+UNKNOWN, OTHER = "not recorded", "all others"
 _AGES = (18, 45, 65, 80)
 _AGE_BANDS = ("under 18", "18 to 44", "45 to 64", "65 to 79", "80 and over")
 _ORDER = (*_AGE_BANDS, *(urgency.lower() for urgency in Urgency))
@@ -51,7 +51,11 @@ def subgroups(sample: Sample, min_cell: int, draws: int) -> dict[str, list[Cell]
         "Urgency": _texts(facts, "urgency"),
         "Procedure": [name if name in common else OTHER for name in procedures],
     }
-    return {way: _cells(sample, names, min_cell, draws) for way, names in ways.items() if len(set(names)) > 1}
+    return {
+        way: _cells(sample, names, min_cell, draws, pool=True)
+        for way, names in ways.items()
+        if len(set(names)) > 1
+    }
 
 
 def months(sample: Sample, min_cell: int, draws: int) -> list[Month]:
@@ -60,7 +64,10 @@ def months(sample: Sample, min_cell: int, draws: int) -> list[Month]:
     if set(scored) == {UNKNOWN}:
         return []
     names = [_month(subject.date) for subject in sample.judged]
-    cells, known = {cell.name: cell for cell in _cells(sample, names, min_cell, draws)}, Counter(names)
+    cells, known = (
+        {cell.name: cell for cell in _cells(sample, names, min_cell, draws, pool=False)},
+        Counter(names),
+    )
     return [
         Month(cells.get(name, Cell(name, 0, 0)), known[name] / count if count >= min_cell else None)
         for name, count in sorted(scored.items())
@@ -76,7 +83,8 @@ def _texts(facts: Sequence[Facts], name: str) -> list[str]:
     return [f"{value:g}" if isinstance(value, float) else str(value).replace("_", " ") for value in values]
 
 
-def _cells(sample: Sample, names: Sequence[str], min_cell: int, draws: int) -> list[Cell]:
+def _cells(sample: Sample, names: Sequence[str], min_cell: int, draws: int, *, pool: bool) -> list[Cell]:
+    """With `pool`, the groups that cannot be shown apart are shown as one."""
     members = defaultdict(list)
     for row, name in enumerate(names):
         members[name].append(row)
@@ -91,17 +99,17 @@ def _cells(sample: Sample, names: Sequence[str], min_cell: int, draws: int) -> l
     others = sorted(members.keys() - hidden, key=lambda name: (not events[name], len(members[name]), name))
     while small(pooled := [row for name in sorted(hidden) for row in members[name]]) and others:
         hidden.add(others.pop(0))
-    sizeless = any(len(members[name]) < min_cell for name in hidden)
-    cells = [
-        Cell(name, None if sizeless else len(rows))
+    order, sizeless = sorted(members, key=_place), any(len(members[name]) < min_cell for name in hidden)
+    if pool and hidden and others:
+        together = [name for name in order if name in hidden]
+        members[name := " + ".join(together)], events[name] = pooled, sum(events[n] for n in together)
+        order = [name if n == together[0] else n for n in order if n not in together[1:]]
+    return [
+        Cell(name, None if sizeless else len(members[name]))
         if name in hidden
-        else Cell(name, len(rows), events[name], _figures(sample, rows, draws))
-        for name, rows in sorted(members.items(), key=lambda item: _place(item[0]))
+        else Cell(name, len(members[name]), events[name], _figures(sample, members[name], draws))
+        for name in order
     ]
-    if hidden and others:
-        had = sum(events[name] for name in hidden)
-        cells.append(Cell(POOLED, len(pooled), had, _figures(sample, pooled, draws)))
-    return cells
 
 
 def _place(name: str) -> tuple[bool, bool, int, str]:

@@ -29,7 +29,7 @@ def importance_chart(booster: Booster, names: Sequence[str], shade: str = COLOUR
 
 def tree_chart(booster: Booster, names: Sequence[str]) -> Chart:
     return chart(
-        f"The first of {booster.num_trees()} trees",
+        f"The first of {booster.num_trees():,} trees",
         f"Its top {TREE_DEPTH} levels. A factor below another matters only on that branch, which is an "
         "interaction. The numbers are log-odds relative to the root; red raises the risk.",
         partial(_tree, roots(booster)[0], names),

@@ -173,8 +173,8 @@ def test_the_budget_gets_the_lowest_threshold_that_keeps_to_it(compared):
 def test_no_small_count_is_shown_or_can_be_worked_out(compared):
     coverage, suppressed = compared.report["coverage"], 0
     for cells in compared.report["subgroups"].values():
-        shown = [cell for cell in cells if cell["figures"] and cell["name"] != "suppressed groups together"]
-        suppressed += sum(cell["events"] is None for cell in cells)
+        shown = [cell for cell in cells if cell["figures"]]
+        suppressed += sum(cell["events"] is None or " + " in cell["name"] for cell in cells)
         parts = [(cell["events"], cell["operations"] - cell["events"]) for cell in shown]
         events, others = np.sum([(0, 0), *parts], axis=0)
         parts.append((coverage["events"] - events, coverage["evaluated"] - coverage["events"] - others))
