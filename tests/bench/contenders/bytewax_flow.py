@@ -1,0 +1,77 @@
+"""Bytewax: large batches, decoded and grouped by periop's own batch code, into state keyed by operation."""
+
+from collections import defaultdict
+from datetime import timedelta
+from pathlib import Path
+
+import bytewax.operators as op
+from bytewax.connectors.kafka import KafkaSink, KafkaSinkMessage, KafkaSource
+from bytewax.dataflow import Dataflow
+from bytewax.recovery import RecoveryConfig, init_db_dir
+from bytewax.run import cli_main
+
+from periop.schemas import wire
+from periop.streams.engine.operation import Operation
+from periop.streams.intake import read_vitals
+from periop.streams.packing import interleave
+from periop.streams.sequencer import by_operation
+
+from . import job
+
+cluster = job.cluster()
+names = cluster.topics
+engine = job.engine()
+
+
+def refuse(_record, fault):
+    raise fault
+
+
+def decode(messages):
+    parts = defaultdict(list)
+    batches = defaultdict(list)
+    for message in messages:
+        batches[message.topic, message.partition].append(message)
+    for (topic, partition), batch in batches.items():
+        if topic == names.his:
+            for message in batch:
+                parts[message.key.decode()].append(
+                    (job.fact(topic, partition, message.offset, message.value),)
+                )
+        else:
+            run = read_vitals(batch, cluster.framing, job.FOREVER, job.KEY, refuse)
+            for name, (rows, _) in by_operation([run]).items():
+                parts[name] += interleave(topic, rows, (), ())
+    return [(name, (name, some)) for name, some in parts.items()]
+
+
+class Scoring(op.StatefulBatchLogic):
+    def __init__(self, saved):
+        self.name = None
+        if saved:
+            operation = Operation.restore(saved)
+            self.name = operation.status.operation_id
+            engine.operations[self.name] = operation
+
+    def on_batch(self, values):
+        self.name = values[0][0]
+        return job.fold(engine, self.name, [part for _, parts in values for part in parts]), self.RETAIN
+
+    def snapshot(self):
+        return engine.operations[self.name].snapshot() if self.name in engine.operations else None
+
+
+def message(keyed):
+    name, event = keyed
+    return KafkaSinkMessage(name.encode(), wire.encode(event), topic=names.of(event))
+
+
+flow = Dataflow("periop")
+source = KafkaSource([cluster.broker], [names.vitals, names.his], tail=False, batch_size=20_000)
+parts = op.flat_map_batch("decode", op.input("input", flow, source), decode)
+events = op.stateful_batch("score", parts, Scoring)
+op.output("output", op.map("encode", events, message), KafkaSink([cluster.broker], None))
+
+init_db_dir(Path.cwd(), 1)
+with job.measured():
+    cli_main(flow, epoch_interval=timedelta(seconds=10), recovery_config=RecoveryConfig(Path.cwd()))

@@ -1,0 +1,105 @@
+"""What the contenders share. The peers bin and score with periop's engine, so all do the same arithmetic."""
+
+import json
+import os
+import struct
+import sys
+import time
+from contextlib import contextmanager
+from math import nan
+
+from periop.models.bundle import Bundle
+from periop.schemas import wire
+from periop.schemas.checks import checked
+from periop.schemas.his import HisEvent
+from periop.schemas.journal import Fact, JournalEntry, Journalled, Samples
+from periop.schemas.outputs import AlertEvent, RiskEvent
+from periop.schemas.vitals import CHANNELS
+from periop.streams.cluster import Cluster
+from periop.streams.engine import Engine
+from periop.streams.engine.operation import Operation
+
+BUNDLES = "shipped:pain", "shipped:death-30d"
+KEY = b"a key for the benchmark"
+FOREVER = 2**50
+BIN_MS = 300_000
+ROW = struct.Struct("<qqi9f")
+
+
+def cluster():
+    return Cluster(*json.loads(os.environ["BENCH_CLUSTER"]))
+
+
+def bundles():
+    return [Bundle.read(name) for name in BUNDLES]
+
+
+def engine():
+    return Engine([bundle.model() for bundle in bundles()])
+
+
+@contextmanager
+def measured():
+    """Prints the CPU time of every thread, leaving out imports and the loading of bundles."""
+    began = time.process_time()
+    try:
+        yield
+    finally:
+        print(json.dumps({"cpu_s": time.process_time() - began}), file=sys.__stdout__, flush=True)
+
+
+def fact(topic, partition, offset, value):
+    return Fact(topic, partition, offset, checked(wire.decode(value, HisEvent), FOREVER, KEY))
+
+
+def fold(engine, name, parts):
+    """Risks and alerts for one operation's samples and facts."""
+    first = engine.operations[name].status.offset + 1 if name in engine.operations else 0
+    entries = (
+        JournalEntry(name, 0, part) if isinstance(part, Samples) else JournalEntry(name, 0, facts=part)
+        for part in parts
+    )
+    outputs = engine.fold(Journalled(offset, entry) for offset, entry in enumerate(entries, first))
+    return [output for output in outputs if isinstance(output, RiskEvent | AlertEvent)]
+
+
+class PerMessage:
+    """For frameworks that hand over one message at a time.
+
+    A sample costs one decode and one small write of state. The engine runs only when a bin closes or a fact
+    comes, and stays in memory in between.
+    """
+
+    def __init__(self, his_topic):
+        self.engine, self.his_topic = engine(), his_topic
+
+    def __call__(self, name, topic, partition, offset, value, get, put):
+        if name not in self.engine.operations and (saved := get("operation")):
+            self.engine.operations[name] = Operation.restore(saved)
+        operation = self.engine.operations.get(name)
+        if topic == self.his_topic:
+            return self._fold(name, get, put, (fact(topic, partition, offset, value),))
+        _, sample = wire.decode_fields(value)
+        at, values = sample["observed_at"], [nan if (v := sample[c]) is None else v for c in CHANNELS]
+        slot = f"minute-{at // 60_000 % 5}"
+        put(slot, (get(slot) or b"") + ROW.pack(at, offset, partition, *values))
+        if operation is None or at >= self._next_score_at(operation):
+            return self._fold(name, get, put)
+        return []
+
+    def _next_score_at(self, operation):
+        reach, horizon = operation.monitor.reach, operation.horizons["pain"]
+        closes = operation.bin_start(reach, BIN_MS) + BIN_MS
+        return min(closes, horizon) if reach < horizon else closes
+
+    def _fold(self, name, get, put, *facts):
+        slots = [f"minute-{minute}" for minute in range(5)]
+        packed = b"".join(get(slot) or b"" for slot in slots)
+        samples = [Samples.of("vitals", Samples("", 0, 0, packed).rows)] if packed else []
+        outputs = fold(self.engine, name, [*samples, *facts])
+        if name in self.engine.operations:
+            put("operation", self.engine.operations[name].snapshot())
+        for slot in slots:
+            if get(slot):
+                put(slot, b"")
+        return outputs

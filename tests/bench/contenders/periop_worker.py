@@ -1,0 +1,19 @@
+"""periop's sequencer and scorer, with the journal between them."""
+
+import uvloop
+
+from periop.app.serve import stop_on_signals
+from periop.streams.worker import Scoring, Worker
+
+from . import job
+
+scoring = Scoring(job.bundles())
+scoring.engine()  # imports torch and LightGBM
+
+
+async def main():
+    await Worker(job.cluster(), job.KEY, scoring).run(stop_on_signals())
+
+
+with job.measured():
+    uvloop.run(main())
