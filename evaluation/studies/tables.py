@@ -38,7 +38,7 @@ def _plain(cell: Cell | Estimate) -> Any:
 
 def _text(cell: Cell | Estimate) -> str:
     if isinstance(cell, Estimate):
-        return f"{cell.value:.3f} ({cell.low:.3f} to {cell.high:.3f})"
+        return f"{cell.value:z.3f} ({cell.low:z.3f} to {cell.high:z.3f})"
     if isinstance(cell, str):
         return " ".join(cell.split()).replace("|", r"\|").replace("<", r"\<")
     if cell is None or cell != cell:
