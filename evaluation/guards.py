@@ -17,6 +17,7 @@ LEAK_CERTAIN_SHARE = 0.3
 """A rare value is also a leak if it is always followed by the outcome, and accounts for so many events."""
 
 _GROUPS = 50
+_FEWEST_TO_TELL_AN_INDEX = 200
 
 
 def check_events(cohort: Cohort, fewest: int, left_out: Mapping[str, int]) -> None:
@@ -52,6 +53,8 @@ def leak(values: Floats, labels: Floats) -> str | None:
     if not len(present):
         return None
     edges = np.unique(present)
+    if len(edges) == len(values) >= _FEWEST_TO_TELL_AN_INDEX and (edges % 1 == 0).all():
+        return "it is a different whole number in every row, like an index, and may be sorted by outcome"
     if len(edges) > _GROUPS:
         edges = np.unique(np.quantile(present, np.arange(_GROUPS) / _GROUPS))
     group = np.where(missing, 0, edges.searchsorted(values, side="right"))

@@ -167,7 +167,8 @@ def test_a_sites_patients_are_remembered_only_under_its_key(table, train, tmp_pa
     [
         lambda n, died: "dead" if died else "home",
         lambda n, died: n % 30 if died else "",
-        lambda n, died: n + 5_000 * died,
+        lambda n, died: n % 900 + 5_000 * died,
+        lambda n, died: 2 * n + 601 * died,
         lambda n, died: 5 if died else (1, 9)[n % 2],
         lambda n, died: "sepsis" if died and n % 2 else "",
     ],
