@@ -181,34 +181,36 @@ class Agent:
         # With no commit it is 0, not the oldest record, so that whatever has expired unread is reported.
         self.committed = {tp: await self._app.kafka("committed", tp) or 0 for tp in partitions}
         await stage.assigned(partitions)
-        if isinstance(stage, Stateful):
-            lost = [
-                tp for tp in partitions if self.committed[tp] and tp.partition in stage.changelog.unstamped
-            ]
-            if lost and not await self._rewind(stage, lost):
-                self._to_assign = self._to_assign or partitions
-                return
-            await stage.changelog.stamp()
+        if isinstance(stage, Stateful) and not await self._rebuild_if_lost(stage):
+            self._to_assign = self._to_assign or partitions
+            return
         self.positions, self.ready, self.stepped_at_s = dict(self.committed), True, time.monotonic()
         metrics.RECOVERY.labels(stage.role).set(took_s := self.stepped_at_s - began_s)
         log.info("the %s took over %d partitions in %.1f s", stage.role, len(partitions), took_s)
 
-    async def _rewind(self, stage: Stateful, lost: list[TopicPartition]) -> bool:
-        earliest = await self._app.kafka("beginning_offsets", lost)
-        loss = f"{stage.changelog.topic} has lost the {self.stage.role}'s state"
-        flaw = "its start has expired" if any(earliest.values()) else await stage.flaw_in_rebuilding()
-        if flaw and not self.accept_lost_state:
-            raise InvalidInput(
-                "lost-state",
-                f"{loss}, and {lost[0].topic} cannot rebuild it exactly, because {flaw}: to go on with what "
-                "can be rebuilt, run once with --accept-lost-state",
-            )
-        if not await self._app.commit_offsets(earliest):
-            return False
-        log.warning(
-            "%s: rebuilding it from %s, which repeats the events since its start", loss, lost[0].topic
-        )
-        self.committed |= earliest
+    async def _rebuild_if_lost(self, stage: Stateful) -> bool:
+        """Go back to the start of any partition whose state is lost. False if the group has moved on."""
+        changelog, committed = stage.changelog, self.committed.items()
+        lost = [tp for tp, offset in committed if offset and tp.partition in changelog.unstamped]
+        # A rebuild that another worker began must be finished as it was begun.
+        begun = [tp for tp, offset in committed if offset < changelog.rebuilt_at.get(tp.partition, 0)]
+        earliest = await self._app.kafka("beginning_offsets", lost) if lost else {}
+        loss, ends = f"{changelog.topic} has lost the {self.stage.role}'s state", {}
+        if (lost or begun) and not self.accept_lost_state:
+            flaw = "its start has expired" if any(earliest.values()) else await stage.flaw_in_rebuilding()
+            if flaw:
+                raise InvalidInput(
+                    "lost-state",
+                    f"{loss}, and {(lost or begun)[0].topic} cannot rebuild it exactly, because {flaw}: "
+                    "to go on with what can be rebuilt, run with --accept-lost-state until it has caught up",
+                )
+        if lost:
+            ends = await self._app.kafka("end_offsets", lost)
+            if not await self._app.commit_offsets(earliest):
+                return False
+            log.warning("%s: rebuilding it from %s, which repeats its events", loss, lost[0].topic)
+            self.committed |= earliest
+        await changelog.stamp({tp.partition: end for tp, end in ends.items()})
         return True
 
     async def _next_records(

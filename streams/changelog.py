@@ -4,7 +4,7 @@ Each snapshot's key includes the offset that it was taken at, and its predecesso
 paused worker that wakes and writes old state cannot hide newer state, even from compaction.
 """
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
 from .admin import read_to_end
@@ -30,10 +30,12 @@ class Changelog:
         self._keys: dict[str, bytes] = {}
         self.unstamped: set[int] = set()
         """Recovered partitions that are new, or have lost their oldest records."""
+        self.rebuilt_at: dict[int, int] = {}
+        """For each of the others, the offset up to which its state had to be rebuilt, or 0."""
 
     async def recover(self, partitions: Collection[int]) -> list[Snapshot]:
         """The newest snapshot of each name in these partitions."""
-        self._keys, self.unstamped = {}, set(partitions)
+        self._keys, self.unstamped, self.rebuilt_at = {}, set(partitions), {}
         if not partitions:
             return []
         newest: dict[str, Snapshot] = {}
@@ -45,9 +47,11 @@ class Changelog:
         await self._publisher.deliver(stale)
         return list(newest.values())
 
-    async def stamp(self) -> None:
+    async def stamp(self, rebuilt_at: Mapping[int, int]) -> None:
         """Record that the recovered partitions hold the state of everything committed so far."""
-        await self._publisher.deliver(Message(self.topic, _STAMP, b"1", p) for p in self.unstamped)
+        await self._publisher.deliver(
+            Message(self.topic, _STAMP, b"%d" % rebuilt_at.get(p, 0), p) for p in self.unstamped
+        )
         self.unstamped = set()
 
     async def save(self, snapshots: Iterable[Snapshot]) -> None:
@@ -69,6 +73,7 @@ class Changelog:
             partition, key = record.partition, record.key
             if key == _STAMP:
                 self.unstamped.discard(partition)
+                self.rebuilt_at[partition] = int(record.value)
             elif record.value is None:
                 live.pop((partition, key), None)
             else:

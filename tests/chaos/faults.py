@@ -6,7 +6,7 @@ import signal
 import time
 from functools import partial
 
-from confluent_kafka import ElectionType, KafkaException
+from confluent_kafka import Consumer, ElectionType, KafkaException, TopicPartition
 from confluent_kafka.admin import AdminClient
 from confluent_kafka.schema_registry import Schema, SchemaRegistryClient
 
@@ -170,11 +170,27 @@ def restart_on_empty(field, run):
     workers = run.fleet.kill_all()
     asyncio.run(delete())
     run.create_topics(run.cluster)
+    run.lost_state = True
     return [run.fleet.start() for _ in workers]
+
+
+def _rebuilt(run):
+    if not run.lost_state:
+        return True
+    names, consumer = (
+        run.cluster.topics,
+        Consumer(_options(run.cluster.broker) | {"group.id": run.cluster.group("scorer")}),
+    )
+    stamps = [r for r in records(run.cluster.broker, names.changelog) if r.key() == b"complete"]
+    committed = stamps and consumer.committed([TopicPartition(names.journal, r.partition()) for r in stamps])
+    consumer.close()
+    done = [max(tp.offset, 0) >= int(stamp.value()) for tp, stamp in zip(committed, stamps, strict=True)]
+    return len(done) == run.partitions and all(done)
 
 
 def upgrade_bundle(run):
     """One worker at a time, the first of them dying with an alert just sent."""
+    run.fleet.wait_for(lambda: _rebuilt(run), "any rebuild, during which workers refuse other bundles")
     old, run.fleet.arguments = list(run.fleet.workers), run.upgraded_arguments
     kill_at("scorer after alerts", run)
     for worker in old:

@@ -28,7 +28,6 @@ from .faults import FAULTS, wait_until_in_sync
 from .fleet import Fleet
 from .load import Load, Sender
 
-PARTITIONS = 3
 POLICY = "[outcomes.pain]\npersistence = 1\nquiet_s = 0\n"
 """Many alerts, for faults to fall among."""
 
@@ -64,7 +63,7 @@ class Run:
         self.kafka, self.postgres, self.registry, self.gate = kafka, postgres, registry, None
         self._folder, self._broker, self._server_url, self._build = folder, broker, server_url, build
         self._admin = AdminClient({"bootstrap.servers": broker, "log_level": 0})
-        self.struck = []
+        self.struck, self.lost_state, self.partitions = [], False, 3
         folder.mkdir(parents=True, exist_ok=True)
         (folder / "policy.toml").write_text(POLICY)
         pain = Bundle.read("shipped:pain")
@@ -107,7 +106,7 @@ class Run:
         """With changelogs that compact within seconds."""
         if self.kafka:
             wait_until_in_sync(self.kafka)  # or topics would get fewer replicas
-        asyncio.run(create_topics(cluster, PARTITIONS))
+        asyncio.run(create_topics(cluster, self.partitions))
         quick = {"segment.ms": "5000", "min.cleanable.dirty.ratio": "0.01", "delete.retention.ms": "5000"}
         entries = [ConfigEntry(k, v, incremental_operation=AlterConfigOpType.SET) for k, v in quick.items()]
         names = cluster.topics.changelog, cluster.topics.matching

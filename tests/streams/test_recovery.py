@@ -197,6 +197,12 @@ def test_a_lost_changelog_is_rebuilt_if_that_is_exact_and_else_refused(cluster, 
 
         fleet.arguments = BOTH
         assert "scored with other bundles" in fleet.refusal()
+        fleet.controls.signal, fleet.controls.step = signal.SIGKILL, b"scorer before surgical_risk"
+        fleet.arguments = SURGICAL
+        fleet.start().join()
+        fleet.kill_all()
+        fleet.arguments = BOTH
+        assert "scored with other bundles" in fleet.refusal()  # in the middle of the rebuild
         fleet.arguments = SURGICAL
         worker = fleet.start()
         publish(cluster, journalled(cluster, journal[10:]))
