@@ -1,6 +1,7 @@
 """Everything the engine holds about one operation, and its snapshot."""
 
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, Literal
 
 import msgspec
 import numpy as np
@@ -13,8 +14,11 @@ from .alerts import AlertBook
 from .chart import NEVER, Chart, Course, chronological, last_scored_phase, standing
 from .monitor import Monitor, MonitorState
 from .settings import EngineSettings
+from .sources import BothSources
 
 SNAPSHOT_FORMAT = 1
+
+Source = Literal["named", "matched"]
 
 
 class Progress(msgspec.Struct, array_like=True):
@@ -61,22 +65,40 @@ class Status(msgspec.Struct):
 
 
 class Operation:
-    __slots__ = ("_charts", "_standing", "caches", "course", "horizons", "monitor", "status")
+    __slots__ = ("_charts", "_sources", "_standing", "caches", "course", "horizons", "monitor", "status")
 
-    def __init__(self, status: Status, monitor: MonitorState | None = None) -> None:
+    def __init__(self, status: Status, sources: Mapping[Source, MonitorState] | None = None) -> None:
         self.status = status
-        self.monitor = Monitor(monitor)
+        self.monitor: Monitor | BothSources = Monitor()
+        self._sources: dict[Source, Monitor] = {}
+        for source, state in (sources or {}).items():
+            self._attach(source, Monitor(state))
         self.caches: dict[str, BinCache] = {}
         self._reread()
 
+    def source(self, source: Source) -> Monitor:
+        """Where to add samples. `monitor` is where to read them."""
+        if source not in self._sources:
+            self._attach(source, Monitor())
+        return self._sources[source]
+
+    def _attach(self, source: Source, monitor: Monitor) -> None:
+        self._sources[source] = monitor
+        self.monitor = (
+            BothSources(self._sources["named"], self._sources["matched"])
+            if len(self._sources) > 1
+            else monitor
+        )
+
     def snapshot(self) -> bytes:
-        return bytes([SNAPSHOT_FORMAT]) + msgspec.msgpack.encode((self.status, self.monitor.state()))
+        sources = {source: monitor.state() for source, monitor in self._sources.items()}
+        return bytes([SNAPSHOT_FORMAT]) + msgspec.msgpack.encode((self.status, sources))
 
     @classmethod
     def restore(cls, snapshot: bytes) -> "Operation":
         if snapshot[0] != SNAPSHOT_FORMAT:
             raise ValueError(f"a snapshot has format {snapshot[0]}, from a later periop: upgrade this worker")
-        return cls(*msgspec.msgpack.decode(snapshot[1:], type=tuple[Status, MonitorState]))
+        return cls(*msgspec.msgpack.decode(snapshot[1:], type=tuple[Status, dict[Source, MonitorState]]))
 
     def charted(self, events: list[HisEvent], *, corrected: bool) -> None:
         """Call after these have gone into `status.events`."""

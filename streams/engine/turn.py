@@ -100,9 +100,11 @@ class Turn:
             self._unused_samples(Dropped(reason, "vitals", self.entry.samples.rows))
 
     def _samples(self, samples: Samples) -> None:
-        operation, status, monitor = self.operation, self.status, self.operation.monitor
+        operation, status = self.operation, self.status
+        source = operation.source("matched" if self.entry.serial else "named")
+        monitor = operation.monitor
         reach = monitor.reach
-        changed_from = monitor.add(samples, self.settings.allowed_lateness_s * SECOND)
+        changed_from = source.add(samples, self.settings.allowed_lateness_s * SECOND)
         operation.changed_from(changed_from)
         if status.graph_version is None:
             status.graph_version = self.entry.graph_version

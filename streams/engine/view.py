@@ -15,6 +15,7 @@ from .chart import Chart
 from .medians import grouped_medians
 from .monitor import MAX_SPAN, Monitor
 from .operation import BinCache, Operation
+from .sources import BothSources
 
 
 class View(NamedTuple):
@@ -110,7 +111,13 @@ def _bins(
 
 
 def _fill(
-    spec: InputSpec, monitor: Monitor, chart: Chart, edges: range, bounds: tuple[int, int], *, first_bin: bool
+    spec: InputSpec,
+    monitor: Monitor | BothSources,
+    chart: Chart,
+    edges: range,
+    bounds: tuple[int, int],
+    *,
+    first_bin: bool,
 ) -> Floats:
     bins = np.full((len(edges) - 1, len(spec.channels)), np.nan)
     began, horizon = bounds

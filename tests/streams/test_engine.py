@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from msgspec.structs import replace
 
 from periop.models.inputs import InputSpec
 from periop.schemas import his
@@ -9,6 +10,7 @@ from periop.schemas.phases import Phase
 from periop.schemas.record import InvalidInput
 from periop.streams.engine import Engine, EngineSettings
 from periop.streams.engine.chart import Chart
+from periop.streams.engine.operation import Operation
 from theatre import FACTS, Probe, clock, event, facts, minute, numbered, only, risks, step, vitals
 
 NAN = np.nan
@@ -200,3 +202,15 @@ def test_the_phase_as_an_input_stops_at_waking():
         vitals(0, 12), facts(step("AWAKE", 12)), facts(step("OUT_OF_ROOM", 15)), dose, clock(10_000)
     )
     assert [inputs.facts["phase"] for inputs in seen] == ["in_room"] * 2 + ["awake"] * 3
+
+
+def test_restating_matched_samples_keeps_those_that_named_the_operation():
+    matched = replace(vitals(0, 11, nibp_sys=np.arange(22) + 150), serial=1)
+    restated = replace(
+        vitals(5, 11, nibp_sys=np.arange(12) + 100, replaces=Span(minute(0), minute(11))), serial=2
+    )
+    engine = Engine([model := Probe()])
+    engine.fold(numbered([vitals(0, 11, heart_rate=70), matched]))
+    engine.operations = {"op": Operation.restore(engine.operations["op"].snapshot())}
+    engine.fold(numbered([restated], 2))
+    np.testing.assert_equal(model.seen[-1].bins[:2, :2], [[70, NAN], [70, 104.5]])

@@ -1,0 +1,48 @@
+"""An operation whose samples come both under its id and through matching.
+
+Matching restates whole minutes of what it gave, so the two are kept apart and read as one.
+"""
+
+import numpy as np
+
+from ...schemas.vitals import CHANNELS
+from .medians import Times, Values
+from .monitor import Dropped, Monitor
+
+
+class BothSources:
+    """Reads like a `Monitor`. Where both have a channel in one minute, the samples that named us win."""
+
+    def __init__(self, named: Monitor, matched: Monitor) -> None:
+        self.named, self.matched = named, matched
+        self.dropped: list[Dropped] = named.dropped + matched.dropped
+        named.dropped = matched.dropped = self.dropped
+
+    @property
+    def reach(self) -> int:
+        return max(self.named.reach, self.matched.reach)
+
+    @property
+    def first_at(self) -> int:
+        return min(self.named.first_at, self.matched.first_at)
+
+    @property
+    def channels(self) -> tuple[str, ...]:
+        return CHANNELS + tuple(dict.fromkeys(self.named.extra_channels + self.matched.extra_channels))
+
+    @property
+    def minutes(self) -> Times:
+        return np.union1d(self.named.minutes, self.matched.minutes)
+
+    @property
+    def medians(self) -> Values:
+        minutes, channels = self.minutes, self.channels
+        medians = np.full((len(minutes), len(channels)), np.nan, np.float32)
+        for source in (self.matched, self.named):
+            cells = np.ix_(minutes.searchsorted(source.minutes), [channels.index(c) for c in source.channels])
+            medians[cells] = np.where(np.isnan(source.medians), medians[cells], source.medians)
+        return medians
+
+    def tidy(self) -> None:
+        self.named.tidy()
+        self.matched.tidy()
