@@ -40,7 +40,7 @@ def decode_columns(
         header, end = messages[0].removesuffix(body), _end_bytes.getvalue()
         skip = len(header)
         bodies = [message[skip:] + end for message in messages if message.startswith(header)]
-        if reading.kind is not kind or reading.reader is not None or len(bodies) < len(messages):
+        if reading.kind is not kind or reading.reader or reading.convert or len(bodies) < len(messages):
             return None
         columns = pyruhvro.deserialize_array(bodies, _schema(kind))
         columns.validate(full=True)  # that text is UTF-8

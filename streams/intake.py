@@ -1,11 +1,12 @@
 """Decoding and checking the records of one input partition."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache, partial
-from operator import itemgetter
+from functools import cache, lru_cache, partial
+from typing import Any, TypeVar
 
 import numpy as np
+import pyarrow as pa
 from aiokafka import ConsumerRecord
 from numpy.typing import NDArray
 
@@ -20,16 +21,18 @@ from ..schemas.checks import (
     checked,
     pseudonym,
 )
+from ..schemas.columns import column_types, decode_columns
 from ..schemas.his import HisEvent
 from ..schemas.journal import Fact, Rows, row_type
 from ..schemas.record import InvalidInput
 from ..schemas.unmatched import Source
 from ..schemas.vitals import CHANNELS, VitalsSample
 
+T = TypeVar("T")
 Refuse = Callable[[ConsumerRecord, InvalidInput], None]
 Objects = NDArray[np.object_]
 
-_CHANNEL_VALUES = itemgetter(*CHANNELS)
+_operation_id = lru_cache(maxsize=2**16)(partial(check_id, "operation_id"))
 
 
 @dataclass(slots=True)
@@ -84,34 +87,81 @@ Run = VitalsRun | FactRun
 def read_vitals(
     records: Sequence[ConsumerRecord], framing: wire.Framing, now: int, key: bytes, refuse: Refuse
 ) -> VitalsRun:
-    times, offsets, values, operation_ids, others = [], [], [], [], []
-    known_ids: set[str] = set()
-    source = cache(partial(_source, key))
+    partition = records[0].partition
+    records, columns = _decoded(records, framing, refuse)
+    rows = np.empty(len(records), row_type())
+    rows["at"], rows["partition"] = columns["observed_at"].to_numpy(), partition
+    rows["offset"] = [record.offset for record in records]
+    for column, name in enumerate(CHANNELS):
+        rows["values"][:, column] = columns[name].to_numpy(zero_copy_only=False)  # null becomes NaN
+
+    faults: dict[int, InvalidInput] = {}
+
+    def check(rule: Callable[[Any], T], value: Any, concerned: Iterable[int]) -> T | None:
+        try:
+            return rule(value)
+        except InvalidInput as fault:
+            faults.update((i, fault) for i in concerned if i not in faults)
+            return None
+
+    times = rows["at"]
+    for i in np.flatnonzero((times < EARLIEST) | (times > now + MAX_CLOCK_LEAD)).tolist():
+        check(lambda at: check_time("observed_at", at, now), int(times[i]), [i])
+
+    ids = columns["operation_id"].dictionary_encode(null_encoding="encode")
+    codes, names = ids.indices.to_numpy(), ids.dictionary.to_pylist()
+    owners = np.array(names, object)[codes]
+    for code, name in enumerate(names):
+        if not name:
+            unnamed, source = np.flatnonzero(codes == code), cache(partial(_source, key))
+            given = zip(
+                *(columns[f].take(unnamed).to_pylist() for f in Source.__struct_fields__), strict=True
+            )
+            for i, fields in zip(unnamed.tolist(), given, strict=True):
+                owners[i] = check(source, fields, [i])
+        else:
+            check(_operation_id, name, _where(codes, code))
+
+    others = np.full(len(rows), None, object)
+    if columns["other"].null_count < len(rows):
+        for i, pairs in enumerate(columns["other"].to_pylist()):
+            others[i] = check(_extra_channels, dict(pairs), [i]) if pairs else None
+
+    if not faults:
+        return VitalsRun(rows, owners, others)
+    for i, fault in sorted(faults.items()):
+        refuse(records[i], fault)
+    return VitalsRun(*(np.delete(array, list(faults)) for array in (rows, owners, others)))
+
+
+def _decoded(
+    records: Sequence[ConsumerRecord], framing: wire.Framing, refuse: Refuse
+) -> tuple[Sequence[ConsumerRecord], pa.RecordBatch]:
+    """The records that decode, and their fields. Only a fetch with an oddity in it goes one by one."""
+    values = [record.value or b"" for record in records]
+    if max(map(len, values)) <= wire.MAX_MESSAGE_BYTES and (
+        columns := decode_columns(values, VitalsSample, framing)
+    ):
+        return records, columns
+    sound, samples = [], []
     for record in records:
         try:
             kind, sample = wire.decode_fields(_payload(record), framing)
             if kind is not VitalsSample:
                 raise InvalidInput("wrong-record", f"expected a VitalsSample, got a {kind.__name__}")
-            at, operation_id, other = sample["observed_at"], sample["operation_id"], sample["other"]
-            if not EARLIEST <= at <= now + MAX_CLOCK_LEAD:
-                check_time("observed_at", at, now)
-            if operation_id not in known_ids:
-                if operation_id:
-                    known_ids.add(check_id("operation_id", operation_id))
-                else:
-                    operation_id = source(sample["location"], sample["patient_id"], sample["device_id"])
-            others.append(_extra_channels(other) if other else None)
+            if not -(2**63) <= sample["observed_at"] < 2**63:
+                raise InvalidInput("corrupt", "observed_at does not fit an Avro long")
         except InvalidInput as fault:
             refuse(record, fault)
-            continue
-        times.append(at)
-        offsets.append(record.offset)
-        operation_ids.append(operation_id)
-        values += _CHANNEL_VALUES(sample)
-    rows = np.empty(len(times), row_type())
-    rows["at"], rows["offset"], rows["partition"] = times, offsets, records[0].partition
-    rows["values"] = np.array(values, np.float32).reshape(-1, len(CHANNELS))  # None becomes NaN
-    return VitalsRun(rows, np.array(operation_ids, object), np.array(others, object))
+        else:
+            sound.append(record)
+            samples.append(sample)
+    return sound, pa.RecordBatch.from_pylist(samples, column_types(VitalsSample))
+
+
+def _where(codes: NDArray[np.int32], code: int) -> Iterator[int]:
+    """A generator, so that the search is made only for an id that is refused."""
+    yield from np.flatnonzero(codes == code).tolist()
 
 
 def read_facts(
@@ -137,7 +187,7 @@ def _payload(record: ConsumerRecord) -> bytes:
     return value
 
 
-def _source(key: bytes, *given: str | None) -> Source:
+def _source(key: bytes, given: tuple[str | None, ...]) -> Source:
     fields = zip(Source.__struct_fields__, given, strict=True)
     location, patient, device = (check_id(f, text) if text and text.strip() else None for f, text in fields)
     if not (location or patient):

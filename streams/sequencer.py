@@ -113,7 +113,7 @@ class Sequencer:
         facts = sorted(arrived, key=lambda fact: fact.event.known_at)
         named: dict[str, list[Packed]] = {}
         sourced = []
-        for owner, (rows, others) in _by_operation([r for r in runs if isinstance(r, VitalsRun)]).items():
+        for owner, (rows, others) in by_operation([r for r in runs if isinstance(r, VitalsRun)]).items():
             packs: list[Packed] = [(rows, ())] if others is None else list(_widened(rows, others))
             if isinstance(owner, str):
                 named[owner] = packs
@@ -145,7 +145,7 @@ class Sequencer:
                         yield JournalEntry(operation_id, now, None, part, version)
 
 
-def _by_operation(runs: Sequence[VitalsRun]) -> dict[str | Source, tuple[Rows, Objects | None]]:
+def by_operation(runs: Sequence[VitalsRun]) -> dict[str | Source, tuple[Rows, Objects | None]]:
     """Each operation's or source's rows in time order, and their extra channels if there are any."""
     if not runs:
         return {}
