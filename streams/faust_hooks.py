@@ -10,7 +10,9 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple, cast
 
 import faust
+import msgspec
 from aiokafka import AIOKafkaConsumer, ConsumerRecord, TopicPartition
+from aiokafka.consumer import fetcher
 from aiokafka.coordinator.assignors.roundrobin import RoundRobinPartitionAssignor
 from aiokafka.errors import CommitFailedError, IllegalStateError, KafkaError
 from faust.app import BootStrategy
@@ -23,6 +25,25 @@ POLL_TIMEOUT_S = 0.25
 FETCH_BYTES = 2**20
 
 _CARRIER_OFFSET = 2**62  # Faust drops a message whose offset is below the last one it saw
+
+
+class _Record(msgspec.Struct, gc=False):
+    """aiokafka's ConsumerRecord, field for field. Building that one was a third of a worker's time."""
+
+    topic: str
+    partition: int
+    offset: int
+    timestamp: int
+    timestamp_type: int
+    key: bytes | None
+    value: bytes | None
+    checksum: int | None
+    serialized_key_size: int
+    serialized_value_size: int
+    headers: tuple[tuple[str, bytes], ...]
+
+
+fetcher.ConsumerRecord = _Record
 
 
 class Fetch(NamedTuple):

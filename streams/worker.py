@@ -1,6 +1,7 @@
 """A worker: any of the stages, run together in one process."""
 
 import asyncio
+import gc
 import logging
 import time
 from collections.abc import Callable, Coroutine, Mapping, Sequence
@@ -27,6 +28,8 @@ from .sequencer import Sequencer
 from .sink import Sink
 
 log = logging.getLogger(__name__)
+
+GC_THRESHOLD = 50_000
 
 
 def wall_clock() -> int:
@@ -92,6 +95,9 @@ class Worker:
                 )
             for agent in self.agents:
                 agent.accept_lost_state = self.accept_lost_state
+            # Or the collector walks torch's million objects again and again in the middle of a batch.
+            gc.freeze()
+            gc.set_threshold(GC_THRESHOLD)
             await asyncio.wait([group.create_task(agent.run(stop)) for agent in self.agents])
             for task in background:
                 task.cancel()

@@ -4,10 +4,13 @@ import inspect
 
 import faust
 import pytest
-from aiokafka import AIOKafkaConsumer
+from aiokafka import AIOKafkaConsumer, ConsumerRecord
+from aiokafka.consumer import fetcher
 from aiokafka.consumer.group_coordinator import GroupCoordinator
 from aiokafka.consumer.subscription_state import TopicPartitionState
 from faust.transport.drivers import aiokafka as driver
+
+from periop.streams import faust_hooks
 
 
 @pytest.mark.parametrize(
@@ -30,3 +33,8 @@ from faust.transport.drivers import aiokafka as driver
 )
 def test_private_hooks_are_where_we_expect(caller, uses):
     assert uses in inspect.getsource(caller)
+
+
+def test_our_record_has_the_fields_of_aiokafkas():
+    assert faust_hooks._Record.__struct_fields__ == tuple(ConsumerRecord.__dataclass_fields__)
+    assert "return ConsumerRecord(" in inspect.getsource(fetcher.PartitionRecords)

@@ -1,5 +1,6 @@
 """What the contenders share. The peers bin and score with periop's engine, so all do the same arithmetic."""
 
+import gc
 import json
 import os
 import struct
@@ -7,6 +8,8 @@ import sys
 import time
 from contextlib import contextmanager
 from math import nan
+
+import pyarrow
 
 from periop.models.bundle import Bundle
 from periop.schemas import wire
@@ -41,6 +44,9 @@ def engine():
 @contextmanager
 def measured():
     """Prints the CPU time of every thread, leaving out imports and the loading of bundles."""
+    pyarrow.array([0]).to_numpy()  # pyarrow imports pandas on first use, if it is installed
+    gc.freeze()  # as periop's worker does
+    gc.set_threshold(50_000)
     began = time.process_time()
     try:
         yield

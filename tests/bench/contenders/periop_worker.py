@@ -7,8 +7,15 @@ from periop.streams.worker import Scoring, Worker
 
 from . import job
 
-scoring = Scoring(job.bundles())
-scoring.engine()  # imports torch and LightGBM
+engine = job.engine()
+
+
+class Loaded(Scoring):
+    def engine(self):
+        return engine
+
+
+scoring = Loaded([])
 
 
 async def main():
