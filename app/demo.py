@@ -27,9 +27,10 @@ from ..schemas.record import DAY, MINUTE, SECOND, InvalidInput
 from ..storage.archive import Archive
 from ..streams.admin import reader
 from ..streams.agent import Agent
-from ..streams.client import subscribe, wall_clock
+from ..streams.client import subscribe
 from ..streams.cluster import Cluster
 from ..streams.publisher import Publisher, input_message
+from ..streams.wall_clock import wall_clock
 from ..streams.worker import Scoring, Worker
 from .embedded import embedded_cluster
 from .live_table import LiveTable

@@ -8,8 +8,9 @@ from aiokafka.errors import KafkaError
 
 from ..schemas.outputs import AlertEvent, RiskEvent
 from ..schemas.record import InvalidInput
-from ..streams.client import Event, Subscription, subscribe, wall_clock
+from ..streams.client import Event, Subscription, subscribe
 from ..streams.cluster import Cluster
+from ..streams.wall_clock import wall_clock
 from .suite import SHOWN_FOR
 
 LOST_AFTER_S = 10

@@ -10,7 +10,8 @@ from rich.text import Text
 
 from ..schemas.outputs import MONITOR, AlertEvent, AlertState, Provenance
 from ..schemas.phases import Phase
-from ..streams.client import Event, wall_clock
+from ..streams.client import Event
+from ..streams.wall_clock import wall_clock
 from . import words
 from .suite import IN_THEATRE, Case, Suite, Trend
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import heapq
-import time
 from bisect import bisect_right
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -20,6 +19,7 @@ from ..streams.cluster import Cluster
 from ..streams.engine.chart import NEVER, standing
 from ..streams.packing import Recording
 from ..streams.publisher import Publisher, input_message
+from ..streams.wall_clock import wall_clock
 
 BATCH_RECORDS = 2_000
 
@@ -27,10 +27,6 @@ BATCH_RECORDS = 2_000
 class Timed(NamedTuple):
     known_at: int
     record: VitalsSample | HisEvent
-
-
-def wall_clock() -> int:
-    return time.time_ns() // 1_000_000
 
 
 def parse_speed(text: str) -> float:

@@ -1,7 +1,6 @@
 """Risks and alerts for a consumer: decoded, without repeats, and acknowledged only once handled."""
 
 import asyncio
-import time
 from collections import OrderedDict, deque
 from collections.abc import AsyncIterator, Callable, Collection, Mapping
 from contextlib import asynccontextmanager, suppress
@@ -16,6 +15,7 @@ from ..schemas.outputs import AlertEvent, AlertState, RiskEvent
 from ..schemas.record import SECOND, InvalidInput
 from .admin import partitions_of, reader
 from .cluster import Cluster
+from .wall_clock import wall_clock
 
 Event = RiskEvent | AlertEvent
 E = TypeVar("E", bound=Event)
@@ -25,10 +25,6 @@ LOOK_BACK = 2_000
 """Acknowledged records read again in each partition on starting, so that a repeat of them is still known."""
 REMEMBERED = 200_000
 """Alerts and score series whose newest event is remembered."""
-
-
-def wall_clock() -> int:
-    return time.time_ns() // 1_000_000
 
 
 @dataclass(frozen=True)

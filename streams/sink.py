@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import time
 from collections.abc import Collection, Sequence
 
 from aiokafka import ConsumerRecord, TopicPartition
@@ -23,6 +22,7 @@ from .agent import Arrived
 from .cluster import Cluster
 from .graph import removal
 from .publisher import Publisher
+from .wall_clock import wall_clock
 
 log = logging.getLogger(__name__)
 
@@ -152,4 +152,4 @@ def _dead_letter(record: ConsumerRecord, reason: str, message: str) -> DeadLette
     """It goes straight to the archive, stamped by us: the sender's timestamp may be what was refused."""
     metrics.REJECTS.labels(reason).inc()
     source = record.topic, record.partition, record.offset
-    return DeadLetter(*source, time.time_ns() // 1_000_000, reason, message, record.key, record.value)
+    return DeadLetter(*source, wall_clock(), reason, message, record.key, record.value)

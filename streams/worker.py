@@ -3,7 +3,6 @@
 import asyncio
 import gc
 import logging
-import time
 from collections.abc import Callable, Coroutine, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -26,14 +25,11 @@ from .publisher import MAX_RECORD_BYTES, Message, Publisher
 from .scorer import Scorer
 from .sequencer import Sequencer
 from .sink import Sink
+from .wall_clock import wall_clock
 
 log = logging.getLogger(__name__)
 
 GC_THRESHOLD = 50_000
-
-
-def wall_clock() -> int:
-    return time.time_ns() // 1_000_000
 
 
 @dataclass(frozen=True)

@@ -32,7 +32,7 @@ def periop(cluster, database, *arguments):
 
 
 def last_scores(cluster, database, bundle, *source):
-    """Publish the source, let the workers close every operation, and check that all of it is accounted for."""
+    """Publish the source, let the workers close every operation, and account for all of it."""
     periop(cluster, None, "import", *source, "--publish")
     archive, column = Archive.open(database), tables.surgical_risk.c
 

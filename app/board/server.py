@@ -16,8 +16,8 @@ from yarl import URL
 from ...schemas.phases import RANK, Phase
 from ...storage import recent
 from ...storage.archive import Archive
-from ...streams.client import wall_clock
 from ...streams.cluster import Cluster
+from ...streams.wall_clock import wall_clock
 from .. import words
 from .access import HEADERS, guard
 from .feed import Feed

@@ -105,7 +105,7 @@ def retry(
 
     from ...storage.letters import count_by_reason
     from ...streams.upkeep import retry_letters
-    from ...streams.worker import wall_clock
+    from ...streams.wall_clock import wall_clock
     from ..settings import Settings
 
     settings = Settings.load(settings_file, broker=broker, database=database)

@@ -58,7 +58,7 @@ def prune(
     """Remove what is past keeping from the archive and the patient graph."""
     from ...schemas.record import DAY
     from ...streams.upkeep import pruning_of
-    from ...streams.worker import wall_clock
+    from ...streams.wall_clock import wall_clock
     from ..settings import Settings
 
     settings, now = Settings.load(settings_file, broker=broker, database=database), wall_clock()
@@ -71,7 +71,7 @@ def prune(
 def _carry_out(removal: "Removal", settings: "Settings", yes: bool, dry_run: bool, as_json: bool) -> None:
     import asyncio
 
-    from ...streams.worker import wall_clock
+    from ...streams.wall_clock import wall_clock
 
     counts = {"operations": len(removal.operation_ids), "dead_letters": removal.count_letters()}
     what = "{operations:,} operations and {dead_letters:,} dead letters".format(**counts)

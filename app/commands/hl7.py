@@ -33,12 +33,12 @@ TlsCa = Annotated[Path | None, Option(exists=True, help="Use TLS, and trust this
 def parse(files: Files, timezone: Timezone = None, site_file: SiteFile = None) -> None:
     """Print the events that messages give, as JSON lines, and say what was skipped. Nothing is sent."""
     import sys
-    from time import time_ns
 
     from ...feeds.hl7.dry_run import dry_run
+    from ...streams.wall_clock import wall_clock
 
     texts = ((file.name, file.read()) for file in files)
-    if dry_run(texts, _site(site_file, timezone), time_ns() // 1_000_000, sys.stdout, sys.stderr):
+    if dry_run(texts, _site(site_file, timezone), wall_clock(), sys.stdout, sys.stderr):
         raise Exit(1)
 
 
@@ -128,7 +128,8 @@ def simulate(
 
     from ...feeds.hl7.speaker import hospital_stream
     from ...feeds.simulator.suite import DEFAULT_START, Suite
-    from ...feeds.stream import parse_speed, wall_clock
+    from ...feeds.stream import parse_speed
+    from ...streams.wall_clock import wall_clock
 
     suite = Suite(
         operations, seed, theatres, DEFAULT_START, sample_period, None, late_share, correction_share

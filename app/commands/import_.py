@@ -56,7 +56,8 @@ def import_(
     from ...feeds.archiving import Archived, archive_journals, archive_recordings
     from ...feeds.export.reading import read_export
     from ...feeds.importers.intake import Intake
-    from ...feeds.stream import Published, publish_recordings, wall_clock
+    from ...feeds.stream import Published, publish_recordings
+    from ...streams.wall_clock import wall_clock
     from ..settings import Settings
 
     if mapping and source is not Format.CSV:

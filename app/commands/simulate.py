@@ -42,8 +42,9 @@ def simulate(
 
     from ...feeds.archiving import archive_recordings
     from ...feeds.simulator.suite import DEFAULT_START, Suite
-    from ...feeds.stream import Published, parse_speed, publish, require_input_topics, wall_clock
+    from ...feeds.stream import Published, parse_speed, publish, require_input_topics
     from ...schemas.record import instant
+    from ...streams.wall_clock import wall_clock
     from ..settings import Settings
 
     settings, now = Settings.load(settings_file, broker=broker, database=database), wall_clock()

@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 
 from ...feeds.export.disguise import Disguise
-from ...feeds.stream import merged, publish, wall_clock
+from ...feeds.stream import merged, publish
 from ...schemas.his import HisEvent
 from ...schemas.journal import JournalEntry, Journalled, Samples, row_type
 from ...schemas.record import MINUTE, InvalidInput
@@ -20,6 +20,7 @@ from ...streams.admin import create_topics
 from ...streams.cluster import Cluster
 from ...streams.engine.chart import FOLLOW_UP
 from ...streams.packing import Recording
+from ...streams.wall_clock import wall_clock
 from ..provenance import source_of
 from .pool import Progress
 

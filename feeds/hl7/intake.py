@@ -14,6 +14,7 @@ from ...schemas.record import SECOND, InvalidInput
 from ...schemas.vitals import VitalsSample
 from ...streams import publisher
 from ...streams.cluster import Cluster
+from ...streams.wall_clock import wall_clock
 from .conversion import Conversion, Remark
 from .convert import convert
 from .message import ABSENT, Message, Segment, split_messages
@@ -105,7 +106,7 @@ class Intake:
 
     async def answer(self, frames: list[Frame], peer: str) -> bytes:
         """Take one connection's frames in. Returns their acknowledgements, in order."""
-        now = time_ns() // 1_000_000
+        now = wall_clock()
         outcomes = [self._outcome(frame, peer, now) for frame in frames]
         records = [record for outcome in outcomes for record in outcome.records]
         letters = [
@@ -124,7 +125,7 @@ class Intake:
         elif self._receipts:
             for key in (_digest(frame, peer) for frame in frames):
                 if key in self._receipts:  # it keeps its first time for as long as it keeps coming back
-                    self._receipts[key] = self._receipts[key][0], time_ns() // 1_000_000 + RETRY_WINDOW
+                    self._receipts[key] = self._receipts[key][0], wall_clock() + RETRY_WINDOW
         return b"".join(self._reply(outcome, delivered, now) for outcome in outcomes)
 
     def _reply(self, outcome: _Outcome, delivered: bool, now: int) -> bytes:

@@ -74,6 +74,9 @@ class Operation:
         for source, state in (sources or {}).items():
             self._attach(source, Monitor(state))
         self.caches: dict[str, BinCache] = {}
+        self._standing: list[HisEvent]
+        self._charts: dict[int, Chart]
+        self.course: Course
         self._reread()
 
     def source(self, source: Source) -> Monitor:
@@ -115,7 +118,7 @@ class Operation:
 
     def _reread(self) -> None:
         self._standing = standing(self.status.events.values())
-        self._charts: dict[int, Chart] = {}
+        self._charts = {}
         self.course = Course.of(self._standing)
         self.horizons = _Horizons(self.course)
 

@@ -39,7 +39,10 @@ class BothSources:
         minutes, channels = self.minutes, self.channels
         medians = np.full((len(minutes), len(channels)), np.nan, np.float32)
         for source in (self.matched, self.named):
-            cells = np.ix_(minutes.searchsorted(source.minutes), [channels.index(c) for c in source.channels])
+            cells = (
+                minutes.searchsorted(source.minutes)[:, None],
+                [channels.index(c) for c in source.channels],
+            )
             medians[cells] = np.where(np.isnan(source.medians), medians[cells], source.medians)
         return medians
 

@@ -23,7 +23,7 @@ from periop.storage.archive import Archive
 from periop.storage.writes import Batch
 from periop.streams.packing import Recording
 from periop.streams.publisher import Message
-from periop.streams.worker import wall_clock
+from periop.streams.wall_clock import wall_clock
 from services import free_port
 from services.postgres import Postgres, new_database
 from services.workers import administer, command, publish, read_topic, recreate

@@ -26,8 +26,8 @@ from periop.schemas.record import DAY, HOUR
 from periop.storage import tables
 from periop.storage.archive import Archive
 from periop.storage.writes import Batch
-from periop.streams.client import wall_clock
 from periop.streams.engine import Engine
+from periop.streams.wall_clock import wall_clock
 from services import wait_until
 from services.board import chromium, serving
 from services.kafka import Kafka

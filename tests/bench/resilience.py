@@ -28,7 +28,7 @@ from periop.schemas.record import DAY, HOUR, MINUTE
 from periop.streams.admin import create_topics
 from periop.streams.cluster import Cluster
 from periop.streams.publisher import Message, input_message
-from periop.streams.worker import wall_clock
+from periop.streams.wall_clock import wall_clock
 from services.postgres import Postgres
 from services.workers import publish, recreate, total_lag
 from theatre import KEY

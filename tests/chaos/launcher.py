@@ -29,7 +29,7 @@ def launch(controls, arguments, environment, log, build):
     os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND | os.O_CREAT), 2)
 
     from periop.app import cli, serve
-    from periop.streams.worker import wall_clock
+    from periop.streams.wall_clock import wall_clock
 
     def worker_for(*given, real=serve.worker_for):
         worker = real(*given)

@@ -17,10 +17,10 @@ from periop.evaluation.report.burden import Budget
 from periop.evaluation.report.inside_doseformer import interval_shares
 from periop.feeds.archiving import archive_recordings
 from periop.feeds.simulator.suite import Suite
-from periop.feeds.stream import wall_clock
 from periop.models.inputs import Factor, InputSpec
 from periop.schemas.record import InvalidInput, as_datetime
 from periop.storage.archive import Archive
+from periop.streams.wall_clock import wall_clock
 from theatre import KEY
 
 TRAINED, UNSEEN = 140, 110

@@ -10,13 +10,13 @@ import pytest
 from sqlalchemy import func, select
 
 from periop.feeds.simulator.suite import Suite
-from periop.feeds.stream import wall_clock
 from periop.models.bundle import Bundle
 from periop.schemas import wire
 from periop.schemas.outputs import RiskEvent
 from periop.schemas.vitals import VitalsSample
 from periop.storage import tables
 from periop.storage.archive import Archive
+from periop.streams.wall_clock import wall_clock
 from services.workers import PERIOP, WorkerProcess, environment, publish, total_lag
 
 OPERATIONS = int(os.environ.get("PERIOP_TEST_OPERATIONS", 12))

@@ -9,7 +9,6 @@ from periop.evaluation.provenance import source_named
 from periop.evaluation.replay.publish import replay_cluster, republish
 from periop.feeds.archiving import archive_recordings
 from periop.feeds.simulator.suite import Suite
-from periop.feeds.stream import wall_clock
 from periop.schemas import wire
 from periop.schemas.journal import Span
 from periop.schemas.record import InvalidInput
@@ -19,6 +18,7 @@ from periop.storage.writes import Batch
 from periop.streams.cluster import Cluster
 from periop.streams.engine import Engine
 from periop.streams.packing import Recording
+from periop.streams.wall_clock import wall_clock
 from services.workers import read_topic
 from theatre import KEY, Probe, facts, minute, numbered, risks, step, vitals
 

@@ -14,8 +14,8 @@ from periop.schemas.outputs import (
     event_id,
 )
 from periop.schemas.phases import Phase
-from periop.streams.client import wall_clock
 from periop.streams.publisher import Message
+from periop.streams.wall_clock import wall_clock
 
 from .workers import publish
 

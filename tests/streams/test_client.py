@@ -16,8 +16,9 @@ from periop.schemas.avsc import current_file
 from periop.schemas.outputs import AlertEvent, RiskEvent
 from periop.schemas.record import HOUR, InvalidInput
 from periop.schemas.registry import Registry
-from periop.streams.client import subscribe, wall_clock
+from periop.streams.client import subscribe
 from periop.streams.publisher import Message
+from periop.streams.wall_clock import wall_clock
 from services import wait_until
 from services.published import alert, announce, score
 from services.workers import environment

@@ -25,7 +25,7 @@ from periop.storage.archive import Archive
 from periop.streams.admin import create_topics, reader
 from periop.streams.cluster import Cluster
 from periop.streams.publisher import Message
-from periop.streams.worker import wall_clock
+from periop.streams.wall_clock import wall_clock
 from services.postgres import new_database
 from services.workers import administer, command, publish, read_topic, recreate
 from theatre import KEY, clock, facts, minute, step, vitals

@@ -16,7 +16,8 @@ from periop.storage import tables
 from periop.storage.archive import Archive
 from periop.streams.engine import Engine, EngineSettings
 from periop.streams.publisher import Message
-from periop.streams.worker import Scoring, Worker, wall_clock
+from periop.streams.wall_clock import wall_clock
+from periop.streams.worker import Scoring, Worker
 from services import wait_until
 from services.workers import publish, read_topic, total_lag
 from theatre import KEY, Probe, event, minute, risks

@@ -12,7 +12,6 @@ import pytest
 from hospital import cuff, heart_rate, listener, obx, oru, read, siu
 from periop.feeds.hl7.speaker import Speaker, hospital_stream
 from periop.feeds.simulator import Suite
-from periop.feeds.stream import wall_clock
 from periop.models.bundle import Bundle
 from periop.schemas import wire
 from periop.schemas.checks import checked
@@ -23,6 +22,7 @@ from periop.streams.engine import Engine
 from periop.streams.engine.chart import Chart, Course, standing
 from periop.streams.engine.monitor import plausible
 from periop.streams.publisher import Message
+from periop.streams.wall_clock import wall_clock
 from services.workers import PERIOP, WorkerProcess, publish, read_topic, total_lag
 from theatre import KEY, numbered, risks
 
