@@ -1,6 +1,6 @@
 """Recovery, overload and a simulated month, on Apache Kafka and PostgreSQL.
 
-PYTHONPATH=tests python -m bench.resilience recovery|month
+PYTHONPATH=tests python -m bench.resilience recovery [SECONDS BETWEEN SAMPLES] | month
 """
 
 import asyncio
@@ -9,7 +9,6 @@ import sys
 import tempfile
 import threading
 import time
-from collections import defaultdict
 from dataclasses import replace
 from itertools import count, groupby, pairwise, takewhile
 from pathlib import Path
@@ -40,12 +39,12 @@ RSS, CPU = ("process_resident_memory_bytes",), ("process_cpu_seconds_total",)
 
 
 class Theatres(threading.Thread):
-    """1,000 operations at 1 Hz, joined 30 to 45 minutes in. A few more are rescored five times a second."""
+    """1,000 operations, joined 30 to 45 minutes in. A few more are rescored five times a second."""
 
-    def __init__(self, cluster):
+    def __init__(self, cluster, sample_period_s):
         super().__init__(daemon=True)
         self.cluster, self.speed, self.sent = cluster, 1, 0
-        suite = Suite(1_000, theatres=1_000, minutes=90, sample_period_s=1)
+        suite = Suite(1_000, theatres=1_000, minutes=90, sample_period_s=sample_period_s)
         self._joined_at, self._past, self._rest = suite.start + 45 * MINUTE, [], []
         for recording in suite.recordings():
             cut = recording.rows["at"].searchsorted(self._joined_at)
@@ -63,9 +62,8 @@ class Theatres(threading.Thread):
         publish(self.cluster, (Message(journal, e.operation_id.encode(), wire.encode(e)) for e in self._past))
 
     def run(self):
-        sender, due_s = Sender(self.cluster), time.monotonic()
         stream = merged(sorted(self._rest, key=first_known_at))
-        upcoming = next(stream)
+        sender, upcoming, due_s = Sender(self.cluster), next(stream), time.monotonic()
         for tick in count(1):
             records = []
             while upcoming.known_at < self._joined_at + tick * 200:
@@ -88,17 +86,16 @@ class Theatres(threading.Thread):
 
 def longest_pause_s(cluster, since_s, until_s):
     """Between two scores of any one partition."""
-    times = defaultdict(lambda: [since_s, until_s])
+    times = [[since_s, until_s] for _ in PROBES]
     for record in checker.records(cluster.broker, cluster.topics.surgical_risk):
         if since_s < (at_s := record.timestamp()[1] / 1000) < until_s:
             times[record.partition()].append(at_s)
-    assert len(times) == 6
-    return max(b - a for moments in times.values() for a, b in pairwise(sorted(moments)))
+    return max(b - a for moments in times for a, b in pairwise(sorted(moments)))
 
 
-def recovery(cluster, database, folder):
+def recovery(cluster, database, folder, sample_period_s=5):
     asyncio.run(create_topics(cluster))
-    theatres = Theatres(cluster)
+    theatres = Theatres(cluster, float(sample_period_s))
     theatres.journal_the_past()
     with Fleet(cluster, database, folder, BOTH, "released", engine__silent_after_s=3_600) as fleet:
 
@@ -122,7 +119,7 @@ def recovery(cluster, database, folder):
         fleet.start(), fleet.start()
         fleet.drain(1_200)
         theatres.start()
-        time.sleep(10)
+        fleet.wait_for(lambda: theatres.sent > 3_000 and total("periop_lag_records") < 2_000, "live input")
         observe("no fault")
         for _ in range(2):
             observe("SIGKILL", lambda: fleet.kill(fleet.workers[0]))
@@ -190,4 +187,6 @@ if __name__ == "__main__":
         chaotic_kafka(Path(name, "kafka"), 1) as kafka,
         Postgres() as postgres,
     ):
-        {"recovery": recovery, "month": month}[sys.argv[1]](Cluster(kafka.address), postgres.url, Path(name))
+        {"recovery": recovery, "month": month}[sys.argv[1]](
+            Cluster(kafka.address), postgres.url, Path(name), *sys.argv[2:]
+        )
