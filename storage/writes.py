@@ -113,6 +113,13 @@ class Batch:
             old, new = tables.operations.c, statement.excluded
             merged = {
                 **{name: func.coalesce(new[name], old[name]) for name in _DESCRIBING},
+                "location": case(
+                    (
+                        old.in_room_at.is_not(None) & new.in_room_at.is_(None),
+                        func.coalesce(old.location, new.location),
+                    ),
+                    else_=func.coalesce(new.location, old.location),
+                ),
                 "first_at": case((new.first_at < old.first_at, new.first_at), else_=old.first_at),
                 "last_at": case((new.last_at > old.last_at, new.last_at), else_=old.last_at),
             }
@@ -135,7 +142,8 @@ class Batch:
             row["patient_id"] = event.patient_id or row["patient_id"]
             if event.booking:
                 row["procedure"] = event.booking.procedure or row["procedure"]
-                row["location"] = row["location"] or event.booking.location
+                if row["in_room_at"] is None or not row["location"]:  # the room entered outranks the plan
+                    row["location"] = event.booking.location or row["location"]
             elif event.milestone and event.milestone.step is Step.IN_ROOM:
                 row["in_room_at"] = event.occurred_at
                 row["location"] = event.milestone.location or row["location"]
