@@ -16,6 +16,7 @@ from .units import (
     plain_name,
     standard_dose,
     standard_lab,
+    standard_route,
     within,
 )
 
@@ -113,8 +114,7 @@ def _standard(body: his.Body, key: bytes) -> his.Body:
         case his.LabResult():
             return his.LabResult(*standard_lab(body.analyte, body.value, body.unit))
         case his.DrugDose():
-            route = plain_name(body.route) if body.route else None
-            return his.DrugDose(*standard_dose(body.drug, body.amount, body.unit), route)
+            return his.DrugDose(*standard_dose(body.drug, body.amount, body.unit), standard_route(body.route))
         case his.PatientMerge():
             return his.PatientMerge(pseudonym(check_id("former_patient_id", body.former_patient_id), key))
         case his.PatientFacts():

@@ -87,6 +87,10 @@ MORPHINE_EQUIVALENTS = {
 """Rough intravenous potency, only to sum opioids into one model input: not for prescribing. Remifentanil
 wears off within minutes, so it stays an input of its own."""
 
+_SALT = re.compile(r"_(citrate|sulfate|sulphate|hydrochloride|hcl)$")
+_SAME_OPIOID = {"meperidine": "pethidine"}
+_INTRAVENOUS = re.compile(r"(iv(p|pb)?|i_v)(_.*)?|intravenous.*")
+
 
 @lru_cache(maxsize=4096)
 def plain_name(text: str) -> str:
@@ -120,8 +124,22 @@ def standard_lab(analyte: str, value: float, unit: str) -> tuple[str, float, str
     return SAME_ANALYTE.get(name, name), standard, known.unit
 
 
-def standard_dose(drug: str, amount: float, unit: str) -> tuple[str, float, str]:
+def standard_drug(drug: str) -> str:
+    """Opioids are summed by name, so `Morphine sulfate` has to be `morphine`."""
     name = plain_name(drug)
+    base = _SALT.sub("", name)
+    base = _SAME_OPIOID.get(base, base)
+    return base if base in MORPHINE_EQUIVALENTS else name
+
+
+def standard_route(route: str | None) -> str | None:
+    """Only intravenous opioids are summed, so `IV push` and `I.V.` have to be `iv`."""
+    name = plain_name(route or "")
+    return "iv" if _INTRAVENOUS.fullmatch(name) else name or None
+
+
+def standard_dose(drug: str, amount: float, unit: str) -> tuple[str, float, str]:
+    name = standard_drug(drug)
     standard, factor = _DOSE_UNITS.get(plain_unit(unit), (None, 0.0))
     if standard is None:
         raise InvalidInput(

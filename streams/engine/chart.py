@@ -18,7 +18,6 @@ FOLLOW_UP = (his.PainScore, his.IcuStay, his.Discharge, his.Death, his.FollowUp,
 """These make labels, never inputs, and may come long after an operation's state is freed."""
 
 _BOOKING_TEXTS = ("procedure", "team", "anaesthesia", "position", "approach", "magnitude")
-_INTRAVENOUS = {None, "iv", "ivp", "intravenous"}
 
 Series = tuple[tuple[int, ...], tuple[float, ...]]
 
@@ -122,7 +121,7 @@ class Chart:
             self._point(f"lab:{name}", at, lab.value)
         elif dose := event.dose:
             self._add(f"dose:{dose.drug}" + ("" if dose.unit == "mg" else f"[{dose.unit}]"), at, dose.amount)
-            if dose.drug in MORPHINE_EQUIVALENTS and dose.route in _INTRAVENOUS:
+            if dose.drug in MORPHINE_EQUIVALENTS and dose.route in (None, "iv"):
                 self._add("dose:opioid", at, dose.amount * MORPHINE_EQUIVALENTS[dose.drug])
         elif fluid := event.fluid:
             self._add(f"fluid:{fluid.kind.lower()}", at, fluid.volume_ml)

@@ -38,7 +38,7 @@ class BinCache:
 
     def __init__(self) -> None:
         self.bins: Floats = np.empty((0, 0))
-        self.bounds = (0, 0, 0)
+        self.bounds: tuple[int, int, int] | None = None
         self.valid_to = 0
         self.memo: dict[str, Any] = {}
 

@@ -108,9 +108,14 @@ class Turn:
         operation.changed_from(changed_from)
         if status.graph_version is None:
             status.graph_version = self.entry.graph_version
-        status.monitor_heard_at = self.entry.received_at
-        resumed = status.silent and changed_from != NEVER and bool(samples.packed)
-        if resumed := resumed and bool(plausible(samples.rows["values"], samples.extra_channels).any()):
+        # Samples that are empty, or from a clock that has stopped or jumped back, close no bin with a new
+        # reading. Were they to count as a sign of life, scores would stop with no alert.
+        stuck = changed_from == NEVER or changed_from == reach == monitor.reach
+        values = samples.rows["values"]
+        heard = not (stuck or np.isnan(values).all())
+        if heard or status.monitor_heard_at is None:
+            status.monitor_heard_at = self.entry.received_at
+        if resumed := status.silent and heard and bool(plausible(values, samples.extra_channels).any()):
             status.silent = False
         if resumed or (reach < 0) != (monitor.reach < 0):
             self._changed()

@@ -4,14 +4,15 @@ from msgspec.structs import replace
 
 from periop.models.inputs import InputSpec
 from periop.schemas import his
+from periop.schemas.checks import checked
 from periop.schemas.journal import Span
-from periop.schemas.outputs import NoScore, Notice, SetupEvent, Trigger, Unused
+from periop.schemas.outputs import AlertCause, AlertEvent, NoScore, Notice, SetupEvent, Trigger, Unused
 from periop.schemas.phases import Phase
 from periop.schemas.record import InvalidInput
 from periop.streams.engine import Engine, EngineSettings
 from periop.streams.engine.chart import Chart
 from periop.streams.engine.operation import Operation
-from theatre import FACTS, Probe, clock, event, facts, minute, numbered, only, risks, step, vitals
+from theatre import FACTS, KEY, Probe, clock, event, facts, minute, numbered, only, risks, step, vitals
 
 NAN = np.nan
 
@@ -115,6 +116,47 @@ def test_a_silent_monitor_is_said_once_and_scoring_resumes():
 def test_a_monitor_that_sends_only_zeros_is_silent():
     outputs, _ = run(vitals(0, 6), vitals(6, 11, heart_rate=0))
     assert risks(outputs)[-1].reason is NoScore.MONITOR_SILENT
+
+
+@pytest.mark.parametrize(
+    "sent",
+    [
+        pytest.param(lambda at: vitals(at - 60, at - 59), id="its clock jumps back"),
+        pytest.param(lambda at: vitals(19.5, 20, heart_rate=50 + at), id="its clock stops"),
+        pytest.param(lambda at: vitals(at, at + 1, heart_rate=NAN), id="its samples are empty"),
+    ],
+)
+def test_a_monitor_that_sends_nothing_usable_is_silent_until_it_does(sent):
+    entries = [vitals(0, 20)]
+    for at in range(20, 30):
+        entries += replace(sent(at), received_at=minute(at + 0.5)), clock(at + 1)
+    entries.append(vitals(30, 31))
+    outputs, _ = run(*entries, model=Probe(threshold=1))
+    assert [(a.cause, entries[a.journal_offset].received_at) for a in only(AlertEvent, outputs)] == [
+        (AlertCause.MONITOR_SILENT, minute(23)),
+        (AlertCause.MONITOR_RESUMED, minute(30.5)),
+    ]
+
+
+def test_milestones_whose_times_were_left_at_zero_give_a_reason():
+    unset = [replace(step(name, 0), occurred_at=0) for name in ("IN_ROOM", "AWAKE")]
+    outputs, _ = run(facts(*unset), vitals(0, 6), clock(10_000))
+    assert {e.reason for e in risks(outputs)} == {NoScore.TOO_FEW_VITALS}
+
+
+@pytest.mark.parametrize(
+    ("drug", "route", "morphine_mg"),
+    [
+        ("Morphine Sulfate", None, 1),
+        ("meperidine HCl", "IV", 0.13),
+        *(("fentanyl", route, 100) for route in ("IV push", "I.V.", "IVPB", "Intravenous bolus", " ")),
+        ("fentanyl", "epidural", None),
+        ("fentanyl patch", None, None),
+    ],
+)
+def test_an_intravenous_opioid_counts_however_it_is_spelt(drug, route, morphine_mg):
+    dose = checked(event(his.DrugDose(drug, 1, "mg", route), 0), minute(0), KEY)
+    assert Chart.of([dose]).facts.get("dose:opioid") == morphine_mg
 
 
 def test_nothing_after_waking_reaches_a_pain_score():
