@@ -10,8 +10,8 @@ app = Typer()
 
 @app.command()
 def demo(
-    operations: Annotated[int, Option(min=1, max=10_000)] = 20,
-    seed: Annotated[int, Option(min=0)] = 3,
+    operations: Annotated[int, Option(min=1, max=10_000, help="How many in all.")] = 20,
+    seed: Annotated[int, Option(min=0, help="Another gives other patients.")] = 3,
     speed: Annotated[str, Option(metavar="X|max", help="How many times real time.")] = "120",
     folder: Annotated[
         Path | None,

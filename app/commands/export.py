@@ -21,7 +21,9 @@ class Format(StrEnum):
 @app.command()
 def export(
     folder: Annotated[Path, Argument(file_okay=False, help="A new or empty folder.")],
-    encoding: Annotated[Format, Option("--format", case_sensitive=False)] = Format.PARQUET,
+    encoding: Annotated[
+        Format, Option("--format", case_sensitive=False, help="Of the tables.")
+    ] = Format.PARQUET,
     since: Since = None,
     until: Until = None,
     theatres: Theatres = None,

@@ -52,8 +52,8 @@ def listen(
     tls_cert: Annotated[Path | None, Option(exists=True, help="Serve TLS with this chain (PEM).")] = None,
     tls_key: Annotated[Path | None, Option(exists=True, help="Its key, if in a file of its own.")] = None,
     tls_client_ca: Annotated[Path | None, Option(exists=True, help="Demand certificates from it.")] = None,
-    max_connections: Annotated[int, Option(min=1)] = 512,
-    max_frame_bytes: Annotated[int, Option(min=1_024, max=8 * 2**20)] = 2**20,
+    max_connections: Annotated[int, Option(min=1, help="Senders connected at once.")] = 512,
+    max_frame_bytes: Annotated[int, Option(min=1_024, max=8 * 2**20, help="The largest message.")] = 2**20,
     kafka_timeout: Annotated[float, Option(min=0.1, help="Seconds before a sender is told to retry.")] = 5,
     accept_test_data: Annotated[
         bool, Option("--accept-test-data", help="Take messages whose MSH-11 is T or D. Not for production.")
@@ -110,8 +110,8 @@ def send(files: Files, host: Host = "127.0.0.1", port: Port = 2575, tls_ca: TlsC
 @app.command()
 def simulate(
     operations: Annotated[int, Option(help="How many in all.")] = 20,
-    seed: int = 1,
-    theatres: int = 8,
+    seed: Annotated[int, Option(help="Use a new one for each run: it is in the ids.")] = 1,
+    theatres: Annotated[int, Option(help="How many are in use.")] = 8,
     speed: Annotated[str, Option(help="Times real time, or max.")] = "1",
     sample_period: Annotated[float, Option(help="Seconds between monitor messages, 1 to 60.")] = 10,
     late_share: Annotated[float, Option(help="Of milestones, doses and fluids, charted late.")] = 0.15,

@@ -13,8 +13,8 @@ app = Typer()
 @app.command()
 def simulate(
     operations: Annotated[int, Option(help="How many in all.")] = 20,
-    seed: int = 1,
-    theatres: int = 8,
+    seed: Annotated[int, Option(help="Use a new one for each run: it is in the ids.")] = 1,
+    theatres: Annotated[int, Option(help="How many are in use.")] = 8,
     speed: Annotated[str, Option(help="Times real time, or max.")] = "1",
     start: Annotated[
         datetime | None, Option(help="When the first patient enters, in UTC. Default: to suit the speed.")

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 app = Typer(name="study", help="Regenerate a paper's tables on your data, as Markdown.", no_args_is_help=True)
 
+Predicted = Annotated[OutcomeName, Option(help="What to predict.")]
 TestDatabase = Annotated[
     str | None, Option(help="Train on all of the data and test on this archive, instead of splitting.")
 ]
@@ -29,7 +30,7 @@ Figures = Annotated[
 
 @app.command()
 def nl_src(
-    outcome: OutcomeName = "death-30d",
+    outcome: Predicted = "death-30d",
     config_file: ConfigFile = None,
     table: TableFile = None,
     modes: Annotated[
@@ -63,7 +64,7 @@ def nl_src(
 
 @app.command()
 def doseformer(
-    outcome: OutcomeName = "pain",
+    outcome: Predicted = "pain",
     config_file: ConfigFile = None,
     test_database: TestDatabase = None,
     figures: Figures = None,
