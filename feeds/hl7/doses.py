@@ -1,10 +1,8 @@
 """RAS: doses that were given. An order is never a dose."""
 
-import re
-
 from ...schemas import his
 from ...schemas.record import InvalidInput
-from ...schemas.units import MORPHINE_EQUIVALENTS, plain_name
+from ...schemas.units import MORPHINE_EQUIVALENTS, plain_name, standard_route
 from ..measures import converted
 from .codes import OWN_SYSTEM, meaning_of
 from .conversion import Conversion
@@ -13,7 +11,7 @@ from .values import number, unit_text
 
 _NOT_GIVEN = {"RE": "refused", "NA": "not administered"}  # RXA-20
 _UNKNOWN_AMOUNT = 999
-_INTRAVENOUS = re.compile(r"iv(p|pb|_.*)?|intravenous.*|c38276|47625008")
+_INTRAVENOUS = {"iv", "c38276", "47625008"}  # NCI and SNOMED CT
 
 
 def read_doses(conversion: Conversion) -> None:
@@ -71,6 +69,6 @@ def _body(conversion: Conversion, rxa: Segment, route: Segment) -> his.DrugDose 
         drug = first_word if first_word in MORPHINE_EQUIVALENTS else label or code
     if not plain_name(drug):
         raise InvalidInput("bad-value", "RXA-5 names no drug")
-    ways = [plain_name(route.text(1, component)) for component in (1, 2)]
-    way = "iv" if any(map(_INTRAVENOUS.fullmatch, ways)) else ways[0] or ways[1] or None
+    ways = [standard_route(route.text(1, component)) for component in (1, 2)]
+    way = "iv" if _INTRAVENOUS & set(ways) else ways[0] or ways[1]
     return his.DrugDose(drug, amount, unit, way)

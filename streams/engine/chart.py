@@ -25,6 +25,11 @@ Series = tuple[tuple[int, ...], tuple[float, ...]]
 chronological = attrgetter("occurred_at", "event_id")
 
 
+def goes_ahead(event: his.HisEvent) -> bool:
+    """Whether it undoes an earlier cancellation."""
+    return bool(event.booking or (event.milestone and event.milestone.step is his.Step.IN_ROOM))
+
+
 def last_scored_phase(outcome: str) -> Phase:
     return Phase.AWAKE if outcome == "pain" else Phase.RECOVERY
 
@@ -61,10 +66,12 @@ class Course:
     @classmethod
     def of(cls, events: Iterable[his.HisEvent]) -> "Course":
         """`events` as `standing` gives them."""
-        course, planned = cls(), None
+        course, planned, cancelled_at = cls(), None, None
         for event in events:
             course.patient_id = event.patient_id or course.patient_id
             phase = Phase.BOOKED
+            if cancelled_at is not None and event.occurred_at > cancelled_at and goes_ahead(event):
+                cancelled_at = None
             if event.booking:
                 planned = event.booking.location or planned
             elif event.milestone:
@@ -76,8 +83,9 @@ class Course:
             elif event.discharge or event.death:
                 phase = Phase.CLOSED
             elif event.cancellation:
-                phase = Phase.CANCELLED
+                cancelled_at = event.occurred_at
             course.phase = max(course.phase, phase, key=RANK.__getitem__)
+        course.phase = course.phase if cancelled_at is None else Phase.CANCELLED
         course.location = course.location or planned
         return course
 

@@ -8,8 +8,9 @@ from ...models.model import Model, Prediction
 from ...schemas.his import Withdrawal
 from ...schemas.journal import Journalled
 from ...schemas.outputs import GraphNode, Output, RiskEvent, Unused, event_id
+from ...schemas.phases import Phase
 from ...schemas.record import InvalidInput
-from .chart import FOLLOW_UP
+from .chart import FOLLOW_UP, goes_ahead
 from .operation import Operation, Status
 from .policy import AlertPolicy, Levels
 from .settings import EngineSettings, Setup
@@ -56,6 +57,8 @@ class Engine:
         plan: list[Planned] = []
         for offset, entry in entries:
             operation = self.operations.get(entry.operation_id)
+            if operation and operation.status.cancelled and offset > operation.status.offset:
+                operation = None if any(goes_ahead(fact.event) for fact in entry.facts) else operation
             if operation is None:
                 # A sender's withdrawal may outrun its original, but one from matching never does.
                 idle = (*FOLLOW_UP, Withdrawal) if entry.serial else FOLLOW_UP
@@ -86,6 +89,7 @@ class Engine:
         turn.take()
         if status.freed:
             marker = Status(status.operation_id, turn.offset, heard_at=turn.entry.received_at, freed=True)
+            marker.cancelled = turn.operation.phase is Phase.CANCELLED
             self.operations[status.operation_id] = Operation(marker)
 
     def carry_out(self, plan: list[Planned]) -> Iterator[Output]:

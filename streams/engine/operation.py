@@ -58,6 +58,8 @@ class Status(msgspec.Struct):
     """None until samples are expected."""
     silent: bool = False
     freed: bool = False
+    cancelled: bool = False
+    """Of a marker, which then gives way to a new booking."""
     events: dict[str, HisEvent] = {}
     event_bytes: int = 0
     progress: dict[str, Progress] = {}
@@ -139,6 +141,18 @@ class Operation:
         if self.status.freed and phase not in ENDED:
             return Phase.CLOSED
         return Phase.IN_ROOM if phase is Phase.BOOKED and self.monitor.reach >= 0 else phase
+
+    @property
+    def yet_to_begin(self) -> bool:
+        """It is booked and has samples, but no milestone says that they came from a theatre."""
+        booked = self.course.phase is Phase.BOOKED and any(event.booking for event in self._standing)
+        return booked and self.monitor.reach >= 0
+
+    def forget_samples(self) -> None:
+        self.monitor, self._sources, self.caches = Monitor(), {}, {}
+        status = self.status
+        status.silent, status.monitor_heard_at, status.graph_version = False, None, None
+        status.progress = {digest: Progress(shadow=old.shadow) for digest, old in status.progress.items()}
 
     def phase_as_input(self, outcome: str) -> Phase:
         """It stops at the horizon and ignores closing, or a score would depend on when it was last made."""

@@ -215,7 +215,10 @@ class Turn:
 
     def _clock(self) -> None:
         operation, status, now = self.operation, self.status, self.entry.received_at
-        if now >= operation.idle_at(self.settings):
+        if now >= operation.idle_at(self.settings) and operation.yet_to_begin:
+            operation.forget_samples()  # they were taken on the ward, and the operation is still to come
+            self._changed()
+        elif now >= operation.idle_at(self.settings):
             status.freed = True
             operation.monitor.tidy()
             for model in self.models:

@@ -256,3 +256,21 @@ def test_restating_matched_samples_keeps_those_that_named_the_operation():
     engine.operations = {"op": Operation.restore(engine.operations["op"].snapshot())}
     engine.fold(numbered([restated], 2))
     np.testing.assert_equal(model.seen[-1].bins[:2, :2], [[70, NAN], [70, 104.5]])
+
+
+def test_samples_from_the_ward_do_not_use_up_a_booking():
+    ward = (
+        facts(event(his.Booking("hip"), -2_000), event(his.Assessment(asa=3), -2_000)),
+        vitals(-1_500, -1_490),
+    )
+    outputs, seen = run(*ward, clock(-1_400), clock(-700), facts(step("IN_ROOM", 0)), vitals(0, 6))
+    assert (risks(outputs)[-1].event_time, risks(outputs)[-1].reason) == (minute(5), None)
+    assert (seen[-1].facts["asa"], len(seen[-1].bins)) == (3, 1)
+    assert notices(outputs) == []
+
+
+@pytest.mark.parametrize("wait", [[], [clock(-100)]], ids=["still held", "already freed"])
+def test_a_cancelled_operation_that_goes_ahead_is_scored(wait):
+    cancelled = facts(event(his.Booking("hip"), -2_000)), facts(event(his.Cancellation(), -1_500))
+    outputs, _ = run(*cancelled, *wait, facts(step("IN_ROOM", 0)), vitals(0, 6))
+    assert (risks(outputs)[-1].phase, risks(outputs)[-1].reason) == (Phase.IN_ROOM, None)
