@@ -1,5 +1,6 @@
 """Settings, from flags, then PERIOP_* variables, then a TOML file."""
 
+import os
 import re
 import tomllib
 from collections import Counter
@@ -55,6 +56,8 @@ class Settings(BaseSettings):
     @classmethod
     def load(cls, file: Path | None = None, **flags: Any) -> "Settings":
         """A flag that is None was not given."""
+        if file is None and (named := os.environ.get("PERIOP_SETTINGS")):
+            file = Path(named)
         try:
             settings = cls(**(read_toml(file, dict[str, Any]) if file else {}))
             for name, value in flags.items():

@@ -69,11 +69,6 @@ def brier(labels: ArrayLike, probabilities: ArrayLike) -> float:
     return _ratio(errors @ errors, len(errors))
 
 
-def log_loss(labels: ArrayLike, probabilities: ArrayLike) -> float:
-    log_odds = logit(probabilities)
-    return _ratio((np.logaddexp(0, log_odds) - _floats(labels) * log_odds).sum(), len(log_odds))
-
-
 def risk_groups(labels: ArrayLike, probabilities: ArrayLike, groups: int = HL_GROUPS) -> list[Group]:
     """Cut at the quantiles of risk. Equal risks stay together, so the order of rows cannot matter."""
     risks = _floats(probabilities)

@@ -13,7 +13,14 @@ from ....models.inputs import Floats
 from ....schemas import his
 from ....schemas.checks import MAX_EXTRA_CHANNELS
 from ....schemas.record import DAY, InvalidInput
-from ....schemas.units import ANALYTES, CHANNEL_LIMITS, MORPHINE_EQUIVALENTS, plain_name
+from ....schemas.units import (
+    ANALYTES,
+    CHANNEL_LIMITS,
+    MORPHINE_EQUIVALENTS,
+    plain_name,
+    standard_drug,
+    standard_route,
+)
 from ...measures import in_standard_unit
 from ...tabular.cells import name_key
 from .cases import LONGEST, Operation
@@ -126,8 +133,13 @@ def read_doses(sheet: Sheet, operations: Operations) -> None:
         return his.DrugDose(drug, amount, units[index] or sheet.unit_of(drug) or "", routes[index] or None)
 
     _add_timed(sheet, operations, {"drug": drugs, "amount": amounts}, dose)
-    _note(sheet, "drugs that do not count as opioids", drugs, MORPHINE_EQUIVALENTS)
-    _note(sheet, "routes other than iv", routes, {"iv"})
+    _note(
+        sheet,
+        "drugs that do not count as opioids",
+        [standard_drug(drug) for drug in drugs],
+        MORPHINE_EQUIVALENTS,
+    )
+    _note(sheet, "routes other than iv", [standard_route(route) or "" for route in routes], {"iv"})
 
 
 def read_fluids(sheet: Sheet, operations: Operations) -> None:
