@@ -31,6 +31,8 @@ SAVE_AFTER_S = 120.0
 """A snapshot is as large as hundreds of samples, so redoing two minutes is cheaper than saving more often."""
 SAVE_WHEN_IDLE_S = 2.0
 SAVES_PER_POLL = 50
+ENTRIES_PER_FOLD = 2_000
+"""A fetch can hold far more, and folding it whole would take gigabytes and stall the other stages."""
 
 _GONE = b""
 """The state of an operation that the engine does not hold. It is deleted only once its entries are committed,
@@ -139,6 +141,10 @@ class Scorer:
             await self._save(refused)  # so that a successor with more room still skips these entries
             entries = [journalled for journalled in entries if journalled.entry.operation_id not in refused]
         await self._graph.reach(max((entry.graph_version for _, entry in entries), default=0))
+        for first in range(0, len(entries), ENTRIES_PER_FOLD):
+            await self._fold(entries[first : first + ENTRIES_PER_FOLD])
+
+    async def _fold(self, entries: Sequence[Journalled]) -> None:
         outputs = self.engine.fold(entries)
         await self._publisher.deliver(self._message(o) for o in outputs if not isinstance(o, AlertEvent))
         for output in outputs:
