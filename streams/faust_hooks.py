@@ -10,12 +10,12 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple, cast
 
 import faust
+import faust.app
 import msgspec
 from aiokafka import AIOKafkaConsumer, ConsumerRecord, TopicPartition
 from aiokafka.consumer import fetcher
 from aiokafka.coordinator.assignors.roundrobin import RoundRobinPartitionAssignor
 from aiokafka.errors import CommitFailedError, IllegalStateError, KafkaError
-from faust.app import BootStrategy
 from faust.transport.drivers import aiokafka as driver
 
 from .cluster import Cluster
@@ -129,7 +129,7 @@ class _WholePolls(faust.Schema):  # type: ignore[type-arg]
 class App(faust.App):
     """A Faust app that only consumes: no web server, no tables, no topics of its own."""
 
-    class BootStrategy(BootStrategy):
+    class BootStrategy(faust.app.BootStrategy):
         enable_kafka_producer = False
 
     def __init__(self, cluster: Cluster, role: str, **options: Any) -> None:

@@ -136,7 +136,7 @@ def read_doses(sheet: Sheet, operations: Operations) -> None:
     _note(
         sheet,
         "drugs that do not count as opioids",
-        [standard_drug(drug) for drug in drugs],
+        [standard_drug(drug) for drug in drugs if drug],
         MORPHINE_EQUIVALENTS,
     )
     _note(sheet, "routes other than iv", [standard_route(route) or "" for route in routes], {"iv"})
