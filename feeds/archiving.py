@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from sqlalchemy import select
 
-from ..schemas import wire
+from ..schemas import internal
 from ..schemas.journal import Journalled
 from ..schemas.record import InvalidInput
 from ..storage import tables
@@ -67,8 +67,8 @@ def archive_journals(operations: Iterable[list[Journalled]], archive: Archive, k
                     result.erased += 1
                 elif operation_id not in held:
                     result.added += 1
-                    for entry in entries:
-                        batch.add_entry(*entry)
+                    for journalled, payload in entries:
+                        batch.add_entry(*journalled, payload)
                 elif held[operation_id] == [payload for _, payload in entries]:
                     result.unchanged += 1
                 else:
@@ -86,6 +86,6 @@ def _encoded(operations: Iterable[list[Journalled]]) -> Iterator[_Encoded]:
         if operation_id in journals or len(journals) >= _BATCH_OPERATIONS or size >= _BATCH_BYTES:
             yield journals
             journals, size = {}, 0
-        journals[operation_id] = [(item, wire.encode(item.entry)) for item in journal]
+        journals[operation_id] = [(item, internal.encode(item.entry)) for item in journal]
         size += sum(len(payload) for _, payload in journals[operation_id])
     yield journals

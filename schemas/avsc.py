@@ -14,10 +14,8 @@ import msgspec
 from msgspec import inspect as types
 
 from .his import HisEvent
-from .journal import JournalEntry
 from .outputs import AlertEvent, BundleCopy, GraphNode, Notice, RiskEvent, SetupEvent
 from .record import Record
-from .unmatched import Unmatched
 from .vitals import VitalsSample
 
 FOLDER = Path(__file__).parent / "avro"
@@ -25,8 +23,6 @@ FOLDER = Path(__file__).parent / "avro"
 CONTRACTS: dict[type[Record], int] = {
     VitalsSample: 1,
     HisEvent: 1,
-    JournalEntry: 1,
-    Unmatched: 1,
     RiskEvent: 1,
     AlertEvent: 1,
     Notice: 1,

@@ -1,6 +1,7 @@
 """The journal: everything that a score depends on, in one order for each operation."""
 
 from functools import cache
+from struct import iter_unpack
 from typing import Annotated, Any, NamedTuple
 
 import numpy as np
@@ -21,14 +22,14 @@ def row_type(extra_channels: int = 0) -> np.dtype[Any]:
     return np.dtype([("at", "<i8"), ("offset", "<i8"), ("partition", "<i4"), ("values", "<f4", (width,))])
 
 
-class Span(Record, frozen=True):
+class Span(Record, frozen=True, array_like=True):
     """Whole minutes, from start up to but not including end."""
 
     start: Instant
     end: Instant
 
 
-class Samples(Record, frozen=True):
+class Samples(Record, frozen=True, array_like=True):
     """Monitor samples, packed as they were sent, artefacts included."""
 
     topic: Annotated[str, doc("The source topic, or the importer's name.")]
@@ -53,11 +54,16 @@ class Samples(Record, frozen=True):
         return np.frombuffer(self.packed, row_type(len(self.extra_channels)))
 
     @property
+    def has_values(self) -> bool:
+        rows = iter_unpack(f"<20x{len(CHANNELS) + len(self.extra_channels)}f", self.packed)
+        return any(value == value for row in rows for value in row)
+
+    @property
     def count(self) -> int:
         return len(self.packed) // row_type(len(self.extra_channels)).itemsize
 
 
-class Fact(Record, frozen=True):
+class Fact(Record, frozen=True, array_like=True):
     """A checked HIS event, in standard units and with its patient id hashed, and where it came from."""
 
     topic: str
@@ -66,7 +72,7 @@ class Fact(Record, frozen=True):
     event: HisEvent
 
 
-class JournalEntry(Record, frozen=True):
+class JournalEntry(Record, frozen=True, array_like=True):
     """Samples or facts. With neither it is a clock entry: nothing more had come by received_at."""
 
     operation_id: str

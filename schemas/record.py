@@ -20,7 +20,7 @@ Float32 = Annotated[float, Meta(extra={"avro": "float"})]
 
 
 class Record(Struct, frozen=True):
-    """An immutable record with an Avro schema."""
+    """An immutable record that can be sent or stored."""
 
 
 class Symbols(StrEnum):

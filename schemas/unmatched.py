@@ -6,7 +6,7 @@ from .journal import Fact, Samples
 from .record import Instant, Record, doc
 
 
-class Source(Record, frozen=True):
+class Source(Record, frozen=True, array_like=True):
     """What a sample without an operation id says about where it came from."""
 
     location: str | None = None
@@ -14,14 +14,14 @@ class Source(Record, frozen=True):
     device_id: str | None = None
 
 
-class Pack(Record, frozen=True):
+class Pack(Record, frozen=True, array_like=True):
     """One source's samples, in time order."""
 
     source: Source
     samples: Samples
 
 
-class Unmatched(Record, frozen=True):
+class Unmatched(Record, frozen=True, array_like=True):
     """HIS events, and samples that name no operation. With neither, it only says that time has passed."""
 
     received_at: Annotated[Instant, doc("Wall-clock time.")]

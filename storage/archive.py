@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeVar
 from sqlalchemy import Engine, Table, func, select
 
 from ..models.bundle import Bundle
-from ..schemas import wire
+from ..schemas import internal, wire
 from ..schemas.journal import JournalEntry, Journalled
 from ..schemas.outputs import BundleCopy, GraphNode
 from ..schemas.record import Record
@@ -90,7 +90,8 @@ class Archive:
             for key in ids:
                 if key in found:
                     yield [
-                        Journalled(offset, wire.decode(data, JournalEntry)) for _, offset, data in found[key]
+                        Journalled(offset, internal.decode(data, JournalEntry))
+                        for _, offset, data in found[key]
                     ]
 
     def events(self, table: Table, kind: type[R], operation_ids: Sequence[str]) -> list[R]:

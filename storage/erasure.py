@@ -19,7 +19,7 @@ from sqlalchemy import (
     tuple_,
 )
 
-from ..schemas import wire
+from ..schemas import internal
 from ..schemas.journal import JournalEntry
 from . import tables
 from .database import insert_new
@@ -47,7 +47,7 @@ def operations_of(connection: Connection, pseudonyms: Collection[str]) -> list[s
         mentions = or_(*(_holds(connection, column.payload, name) for name in unsearched))
         merged: set[str] = set()
         for payload in connection.scalars(select(column.payload).where(column.facts > 0, mentions)):
-            for event in (fact.event for fact in wire.decode(payload, JournalEntry).facts):
+            for event in (fact.event for fact in internal.decode(payload, JournalEntry).facts):
                 if event.merge and event.patient_id:
                     pair = {event.patient_id, event.merge.former_patient_id}
                     merged |= pair if pair & known else set()

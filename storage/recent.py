@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import Select, and_, func, or_, select
 
-from ..schemas import wire
+from ..schemas import internal
 from ..schemas.journal import JournalEntry, Journalled
 from . import tables
 from .archive import Archive
@@ -52,7 +52,7 @@ def entries_after(
     for first in range(0, len(tails), _IDS_PER_QUERY):
         with archive.engine.connect() as connection:
             rows = connection.execute(query.where(or_(*tails[first : first + _IDS_PER_QUERY]))).all()
-        yield from (Journalled(offset, wire.decode(payload, JournalEntry)) for offset, payload in rows)
+        yield from (Journalled(offset, internal.decode(payload, JournalEntry)) for offset, payload in rows)
 
 
 def _heads() -> Select[Any]:

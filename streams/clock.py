@@ -12,7 +12,7 @@ from itertools import takewhile
 
 from aiokafka import AIOKafkaConsumer, TopicPartition
 
-from ..schemas import wire
+from ..schemas import internal
 from ..schemas.journal import JournalEntry
 from .admin import partitions_of, patiently, reader
 from .agent import Agent
@@ -51,7 +51,7 @@ async def keep_time(
                 await asyncio.sleep(_RETRY_S)
             await publisher.deliver(
                 [
-                    Message(cluster.topics.journal, n.encode(), wire.encode(JournalEntry(n, at)))
+                    Message(cluster.topics.journal, n.encode(), internal.encode(JournalEntry(n, at)))
                     for n in due(at)
                 ]
             )

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 from aiokafka import ConsumerRecord, TopicPartition
 
-from ..schemas import wire
+from ..schemas import internal
 from ..schemas.checks import MAX_EXTRA_CHANNELS
 from ..schemas.dead_letters import DeadLetter
 from ..schemas.journal import Fact, JournalEntry, Rows, Samples, row_type
@@ -120,10 +120,10 @@ class Sequencer:
             else:
                 sourced += [(owner, *pack) for pack in packs]
         for entry in self._entries(named, facts, now):
-            yield Message(self._names.journal, entry.operation_id.encode(), wire.encode(entry))
+            yield Message(self._names.journal, entry.operation_id.encode(), internal.encode(entry))
         # Matching sees every fact: any of them may identify a patient, or be corrected without its operation.
         for record in forwarded(self._names.vitals, facts, sourced, now, self._graph.version):
-            yield Message(self._names.unmatched, None, wire.encode(record), 0)
+            yield Message(self._names.unmatched, None, internal.encode(record), 0)
 
     def _entries(
         self, samples: dict[str, list[Packed]], arrived: Sequence[Fact], now: int

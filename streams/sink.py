@@ -3,13 +3,14 @@
 import asyncio
 import logging
 from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
 from aiokafka import ConsumerRecord, TopicPartition
 from sqlalchemy.exc import DBAPIError
 
-from ..schemas import wire
+from ..schemas import internal, wire
 from ..schemas.dead_letters import DeadLetter
-from ..schemas.journal import JournalEntry, Journalled
+from ..schemas.journal import JournalEntry
 from ..schemas.outputs import BundleCopy, GraphNode, Output
 from ..schemas.record import InvalidInput, Record
 from ..storage.archive import Archive
@@ -31,6 +32,11 @@ RETRY_S = 1.0
 _Read = tuple[ConsumerRecord, Record | DeadLetter]
 
 
+class _Poll(NamedTuple):
+    first: dict[TopicPartition, int]
+    read: list[_Read]
+
+
 class Sink:
     role = "sink"
 
@@ -40,31 +46,47 @@ class Sink:
         self.topics: Collection[str] = names.read_by()[self.role]
         self._cluster, self._publisher, self._archive, self._pins = cluster, publisher, archive, pins
         self._opened = False
-        self._waiting: list[_Read] = []
-        self._first: dict[TopicPartition, int] = {}
+        self._unwritten: list[_Poll] = []
+        self._writing: asyncio.Task[None] | None = None
         self.away = False
         """The last write failed, and will be tried again."""
 
     async def assigned(self, partitions: Collection[TopicPartition]) -> None:
-        self._waiting, self._first = [], {}
+        await self._finish_writing()
+        self._unwritten = []
 
     async def handle(self, arrived: dict[TopicPartition, Arrived]) -> None:
-        for tp, (records, _) in arrived.items():
-            if records:
-                if tp.topic in self._public:
-                    await self._cluster.framing.learn([record.value for record in records])
-                self._first.setdefault(tp, records[0].offset)
-                # A node that leaves the graph stays in the archive, for replay.
-                kept = (r for r in records if r.value is not None or r.topic == self._names.dead_letters)
-                self._waiting += ((record, self._decoded(record)) for record in kept)
-        if self._first or self.away or not self._opened:
+        poll = _Poll({tp: records[0].offset for tp, (records, _) in arrived.items() if records}, [])
+        for tp in poll.first:
+            poll.read.extend(await self._read(tp.topic, arrived[tp].records))
+        await self._finish_writing()
+        if poll.first:
+            self._unwritten.append(poll)
+        if poll.first and not self.away and any(behind for _, behind in arrived.values()):
+            self._writing = asyncio.create_task(self._write_unwritten())  # while the next poll is decoded
+        elif self._unwritten or self.away or not self._opened:
             await self.flush()
             if self.away:
                 await asyncio.sleep(RETRY_S)
 
     async def flush(self) -> None:
+        await self._finish_writing()
+        await self._write_unwritten()
+
+    def unfinished(self) -> dict[TopicPartition, int]:
+        return {tp: offset for poll in reversed(self._unwritten) for tp, offset in poll.first.items()}
+
+    def full(self) -> Collection[TopicPartition]:
+        return self.unfinished().keys() if self.away else ()
+
+    async def _finish_writing(self) -> None:
+        if writing := self._writing:
+            self._writing = None
+            await writing
+
+    async def _write_unwritten(self) -> None:
         try:
-            erased = await asyncio.to_thread(self._write, self._waiting)
+            erased = await asyncio.to_thread(self._write, [r for poll in self._unwritten for r in poll.read])
         except DBAPIError as error:
             if not self.away:
                 log.warning("the archive is away, and will catch up: %s", first_line(error))
@@ -75,16 +97,19 @@ class Sink:
         await self._publisher.deliver(removal(self._cluster, record.key) for record in nodes)
         if self.away:
             log.info("the archive is back")
-        self._waiting, self._first, self.away = [], {}, False
+        self._unwritten, self.away = [], False
 
-    def unfinished(self) -> dict[TopicPartition, int]:
-        return self._first
-
-    def full(self) -> Collection[TopicPartition]:
-        return self._first.keys()
+    async def _read(self, topic: str, records: list[ConsumerRecord]) -> list[_Read]:
+        if topic in self._public:
+            await self._cluster.framing.learn([record.value for record in records])
+        if topic != self._names.dead_letters:  # a node that leaves the graph stays in the archive, for replay
+            records = [record for record in records if record.value is not None]
+        return [(record, self._decoded(record)) for record in records]
 
     def _decoded(self, record: ConsumerRecord) -> Record | DeadLetter:
         try:
+            if record.topic == self._names.journal:
+                return internal.decode(record.value, JournalEntry)
             if record.topic == self._names.dead_letters:
                 return DeadLetter.read(record.key, record.value, record.headers, record.timestamp)
             decoded = wire.decode_any(record.value, self._framing(record))
@@ -100,8 +125,6 @@ class Sink:
         return self._cluster.framing if record.topic in self._public else wire.SINGLE_OBJECT
 
     def _home(self, decoded: Record) -> str | None:
-        if isinstance(decoded, JournalEntry):
-            return self._names.journal
         if isinstance(decoded, BundleCopy):
             return self._names.audit
         return self._names.of(decoded) if isinstance(decoded, Output) else None
@@ -125,20 +148,22 @@ class Sink:
         return self._write_whole([(record, letter)])
 
     def _write_whole(self, waiting: Sequence[_Read]) -> list[_Read]:
-        names = [getattr(read, "operation_id", None) for _, read in waiting]
+        names, left_out = [getattr(read, "operation_id", None) for _, read in waiting], []
         with self._archive.engine.begin() as connection:
             erased, batch = erased_among(connection, {name for name in names if name}), Batch()
             for name, (record, read) in zip(names, waiting, strict=True):
-                if name not in erased:
+                if name in erased:
+                    left_out.append((record, read))
+                elif isinstance(read, JournalEntry):
+                    batch.add_entry(record.offset, read, record.value)
+                else:
                     self._add(batch, record, read)
             batch.write(connection)
-        return [item for name, item in zip(names, waiting, strict=True) if name in erased]
+        return left_out
 
     def _add(self, batch: Batch, record: ConsumerRecord, read: Record | DeadLetter) -> None:
         payload = record.value if self._framing(record) is wire.SINGLE_OBJECT else None
-        if isinstance(read, JournalEntry):
-            batch.add_entry(Journalled(record.offset, read), payload)
-        elif isinstance(read, GraphNode):
+        if isinstance(read, GraphNode):
             batch.add_node(record.offset, read, payload)
         elif isinstance(read, BundleCopy):
             batch.add_bundle(read)

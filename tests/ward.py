@@ -8,9 +8,9 @@ from types import SimpleNamespace
 import numpy as np
 from aiokafka import TopicPartition
 
-from periop.schemas import his, wire
+from periop.schemas import his, internal
 from periop.schemas.dead_letters import DeadLetter
-from periop.schemas.journal import Journalled
+from periop.schemas.journal import JournalEntry, Journalled
 from periop.schemas.record import MINUTE
 from periop.schemas.unmatched import Unmatched
 from periop.schemas.vitals import CHANNELS, VitalsSample
@@ -99,8 +99,10 @@ class Ward:
                 self.letters.append(DeadLetter.read(message.key, message.value, message.headers, self.now))
                 continue
             assert len(message.value) < 1_000_000
-            record = wire.decode_any(message.value)
-            (self._match if isinstance(record, Unmatched) else self._score)(record)
+            if message.topic == self.cluster.topics.unmatched:
+                self._match(internal.decode(message.value, Unmatched))
+            else:
+                self._score(internal.decode(message.value, JournalEntry))
 
     def _match(self, record):
         entries, refusals = self.matcher.fold(len(self.log), record)

@@ -5,19 +5,17 @@ on the set of samples alone: not on their order, their repeats or their packing.
 from the minutes, which lets a bundle be replaced in mid-operation.
 """
 
-from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 from msgspec import Struct
-from numpy.typing import NDArray
 
 from ...schemas.checks import MAX_EXTRA_CHANNELS
 from ...schemas.journal import Rows, Samples, Span, row_type
 from ...schemas.outputs import Unused
 from ...schemas.record import HOUR, MINUTE
-from ...schemas.units import CHANNEL_LIMITS, OTHER_CHANNEL_LIMITS
 from ...schemas.vitals import CHANNELS
+from .artefacts import CUFF_CHANNELS, CUFF_RESEND, distinct_in_order, plausible, resent_cuffs
 from .chart import NEVER
 from .medians import Times, Values, grouped_medians
 
@@ -25,11 +23,8 @@ MAX_SPAN = 72 * HOUR
 """Older minutes leave the score."""
 MAX_RECENT_SAMPLES = 20_000
 """Within the allowed lateness: about 25 a second."""
-CUFF_RESEND = 2 * MINUTE
-"""The same cuff values again within this time are the old reading, sent again."""
 TIDY_EVERY = 5 * MINUTE
 
-_CUFF = 3  # the first channels
 _NAN = np.float32("nan")
 
 
@@ -69,7 +64,7 @@ class Monitor:
         self._last_offsets = state.last_offsets
         self._pending = bytearray(state.pending)  # rows not yet looked at
         self._times: Times = np.frombuffer(state.times, "<i8")
-        self._values: Values = np.frombuffer(state.values, "<f4").reshape(-1, width)
+        self._values: Values = np.frombuffer(state.values, "<f4").reshape(width, -1)  # [channels, samples]
         self.minutes: Times = np.frombuffer(state.minutes, "<i8")
         """The start of each minute that has a reading. Call `tidy` first."""
         self.medians: Values = np.frombuffer(state.medians, "<f4").reshape(-1, width)
@@ -122,7 +117,7 @@ class Monitor:
 
     def _trim(self) -> None:
         keep = self._times.searchsorted(self._frontier - CUFF_RESEND)
-        self._times, self._values = self._times[keep:].copy(), self._values[keep:].copy()
+        self._times, self._values = self._times[keep:].copy(), self._values[:, keep:].copy()
         keep = self.minutes.searchsorted(self.reach - MAX_SPAN)
         self.minutes, self.medians = self.minutes[keep:], self.medians[keep:]
 
@@ -150,7 +145,7 @@ class Monitor:
         if new := new[: MAX_EXTRA_CHANNELS - len(self.extra_channels)]:
             self.tidy()
             self.extra_channels += tuple(new)
-            self._values = np.pad(self._values, [(0, 0), (0, len(new))], constant_values=_NAN)
+            self._values = np.pad(self._values, [(0, len(new)), (0, 0)], constant_values=_NAN)
             self.medians = np.pad(self.medians, [(0, 0), (0, len(new))], constant_values=_NAN)
         given = samples.rows
         rows = np.empty(len(given), row_type(len(self.extra_channels)))
@@ -168,7 +163,7 @@ class Monitor:
     def _replace(self, span: Span, rows: Rows) -> None:
         self.tidy()
         outside = (self._times < span.start) | (self._times >= span.end)
-        self._times, self._values = self._times[outside], self._values[outside]
+        self._times, self._values = self._times[outside], self._values[:, outside]
         self._merge(rows, span.start, span.end)
         self._merge(rows[:0], max(span.end, self._frontier), NEVER)  # the next cuff value may now be new
         self.first_at = int(min(self._times.min(initial=NEVER), self.minutes.min(initial=NEVER)))
@@ -176,73 +171,37 @@ class Monitor:
 
     def _merge(self, rows: Rows, start: int, end: int) -> None:
         """Add rows that lie between `start` and `end`, and work those minutes out again."""
-        for partition in np.unique(rows["partition"]).tolist():
-            newest = int(rows["offset"][rows["partition"] == partition].max())
+        partitions, offsets, held = rows["partition"], rows["offset"], len(self._times)
+        for partition in sorted(set(partitions.tolist())):
+            newest = int(offsets[partitions == partition].max())
             self._last_offsets[partition] = max(newest, self._last_offsets.get(partition, -1))
-        held = len(self._times)
         times = np.concatenate([self._times, rows["at"]])
-        values = np.concatenate([self._values, self._without_artefacts(rows)])
+        values = np.concatenate([self._values, self._without_artefacts(rows)], axis=1)
         origin = np.arange(-held, len(rows))  # a new row's index in `rows`; below zero for a held one
-        if (times[1:] <= times[:-1]).any():
-            order = _distinct_in_order(times, values)
-            times, values, origin = times[order], values[order], origin[order]
+        if np.count_nonzero(times[1:] <= times[:-1]):
+            order = distinct_in_order(times, values)
+            times, values, origin = times[order], values.take(order, axis=1), origin[order]
             self._drop(Unused.REPEAT, np.delete(rows, origin[origin >= 0]))
         self._times, self._values = times, values
 
-        context, first, last = times.searchsorted([start - CUFF_RESEND, start, end])
-        resent = _resent_cuffs(times[context:last], values[context:last, :_CUFF])[first - context :]
-        times, values, origin = times[first:last], values[first:last].copy(), origin[first:last]
-        values[resent, :_CUFF] = _NAN
-        self._drop(Unused.CUFF_RESENT, rows[origin[resent & (origin >= 0)]], "nibp")
-        if len(times):
-            times, values = grouped_medians(times // MINUTE * MINUTE, values)
-        read = ~np.isnan(values).all(axis=1)
-        before, after = self.minutes.searchsorted([start, end])
-        self.minutes = np.concatenate([self.minutes[:before], times[read], self.minutes[after:]])
-        self.medians = np.concatenate([self.medians[:before], values[read], self.medians[after:]])
+        context, first, last = times.searchsorted([start - CUFF_RESEND, start, end]).tolist()
+        if len(resent := resent_cuffs(times[context:last], values[:, context:last])):
+            resent, values = resent[resent >= first - context] + context, values.copy()
+            values[:CUFF_CHANNELS, resent] = _NAN
+            self._drop(Unused.CUFF_RESENT, rows[origin[resent[origin[resent] >= 0]]], "nibp")
+        minutes, medians = grouped_medians(times[first:last] // MINUTE * MINUTE, values[:, first:last].T)
+        if not all((read := np.logical_or.reduce(medians == medians, axis=1)).tolist()):
+            minutes, medians = minutes[read], medians[read]
+        before, after = self.minutes.searchsorted([start, end]).tolist()
+        self.minutes = np.concatenate([self.minutes[:before], minutes, self.minutes[after:]])
+        self.medians = np.concatenate([self.medians[:before], medians, self.medians[after:]])
 
     def _without_artefacts(self, rows: Rows) -> Values:
-        usable = plausible(rows["values"], self.extra_channels)
-        artefact = ~(usable | np.isnan(rows["values"]))
-        for column in np.flatnonzero(artefact.any(axis=0)):
-            self._drop(Unused.IMPLAUSIBLE, rows[artefact[:, column]], self.channels[column])
-        return np.where(usable, rows["values"], _NAN)
-
-
-def plausible(values: Values, extra_channels: tuple[str, ...]) -> NDArray[np.bool_]:
-    low, high = _limits(extra_channels)
-    usable: NDArray[np.bool_] = (values >= low) & (values <= high)
-    # A pressure is one measurement: an aborted cuff cycle or a flushed line spoils all three numbers.
-    pressures = values[:, :6].reshape(-1, 2, 3)
-    spoilt = ~(usable[:, :6].reshape(-1, 2, 3) | np.isnan(pressures)) & (pressures > 0)
-    spoilt = (
-        spoilt[..., 0] | spoilt[..., 1] | (pressures[..., 0] <= pressures[..., 1]) & (pressures[..., 0] > 0)
-    )
-    usable[:, :6] &= ~spoilt.repeat(3, axis=1)
-    return usable
-
-
-@lru_cache(maxsize=256)
-def _limits(extra_channels: tuple[str, ...]) -> Values:
-    limits = [CHANNEL_LIMITS.get(name, OTHER_CHANNEL_LIMITS) for name in CHANNELS + extra_channels]
-    return np.array(limits, np.float32).T.copy()
-
-
-def _distinct_in_order(times: Times, values: Values) -> NDArray[np.intp]:
-    """The first of each set of identical samples, by time and then by content."""
-    keys = np.hstack([times.astype(">i8")[:, None].view(np.uint8), values.view(np.uint8)])
-    return np.unique(keys.view(f"V{keys.shape[1]}").ravel(), return_index=True)[1]
-
-
-def _resent_cuffs(times: Times, cuffs: Values) -> NDArray[np.bool_]:
-    """Samples whose every cuff value is the one that its channel last had, moments ago."""
-    present = ~np.isnan(cuffs)
-    fresh = present.copy()
-    for column in range(_CUFF):
-        index = np.flatnonzero(present[:, column])
-        later, earlier = index[1:], index[:-1]
-        same = (cuffs[later, column] == cuffs[earlier, column]) & (
-            times[later] - times[earlier] < CUFF_RESEND
-        )
-        fresh[later[same], column] = False
-    return np.asarray(present.any(axis=1) & ~fresh.any(axis=1))
+        """[channels, samples]"""
+        values = rows["values"].T.copy()
+        usable, given = plausible(values, self.extra_channels), values == values
+        if np.count_nonzero(usable) < np.count_nonzero(given):
+            artefact = given & ~usable
+            for channel in artefact.any(axis=1).nonzero()[0].tolist():
+                self._drop(Unused.IMPLAUSIBLE, rows[artefact[channel]], self.channels[channel])
+        return np.where(usable, values, _NAN) + 0  # so that -0, which may sort either side of 0, is 0

@@ -109,18 +109,25 @@ class Operation:
         """Call after these have gone into `status.events`."""
         new = standing(events)
         in_order = not (self._standing and new and chronological(new[0]) < chronological(self._standing[-1]))
-        if corrected or not in_order or not all(event.lab or event.dose or event.fluid for event in new):
+        if corrected or not in_order:
             self._reread()
             return
-        # The usual case, which must not cost more as the operation goes on.
         self._standing += new
-        self._charts = {horizon: chart.after(new, horizon) for horizon, chart in self._charts.items()}
-        for event in new:
-            self.course.patient_id = event.patient_id or self.course.patient_id
+        in_use = set(self.horizons.values())
+        self._charts = {h: chart.after(new, h) for h, chart in self._charts.items() if h in in_use}
+        # The usual case, which must not cost more as the operation goes on.
+        if all(event.lab or event.dose or event.fluid for event in new):
+            for event in new:
+                self.course.patient_id = event.patient_id or self.course.patient_id
+        else:
+            self._retrace()
 
     def _reread(self) -> None:
         self._standing = standing(self.status.events.values())
         self._charts = {}
+        self._retrace()
+
+    def _retrace(self) -> None:
         self.course = Course.of(self._standing)
         self.horizons = _Horizons(self.course)
 

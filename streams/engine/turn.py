@@ -1,9 +1,8 @@
 """What one journal entry does to one operation. It changes state and plans scores, but runs no model."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-import numpy as np
 from msgspec import msgpack
 
 from ...models.model import Model
@@ -13,8 +12,9 @@ from ...schemas.outputs import SEQUENCE_STRIDE, Notice, SetupEvent, Trigger, Unu
 from ...schemas.phases import ENDED, MONITORED, Phase
 from ...schemas.record import MINUTE, SECOND
 from .alerts import AlertBook, Moment
+from .artefacts import plausible
 from .chart import FOLLOW_UP, NEVER, supersedes
-from .monitor import Dropped, plausible
+from .monitor import Dropped
 from .operation import Operation, Progress
 from .settings import EngineSettings
 from .view import View, view
@@ -111,17 +111,18 @@ class Turn:
         # Samples that are empty, or from a clock that has stopped or jumped back, close no bin with a new
         # reading. Were they to count as a sign of life, scores would stop with no alert.
         stuck = changed_from == NEVER or changed_from == reach == monitor.reach
-        values = samples.rows["values"]
-        heard = not (stuck or np.isnan(values).all())
+        heard = not stuck and samples.has_values
         if heard or status.monitor_heard_at is None:
             status.monitor_heard_at = self.entry.received_at
-        if resumed := status.silent and heard and bool(plausible(values, samples.extra_channels).any()):
-            status.silent = False
+        resumed = (
+            status.silent and heard and plausible(samples.rows["values"].T, samples.extra_channels).any()
+        )
+        status.silent &= not resumed
         if resumed or (reach < 0) != (monitor.reach < 0):
             self._changed()
         for model in self.models:
             if model.spec.follows_time:
-                self._advance(model, changed_from, resumed, corrected=samples.replaces is not None)
+                self._advance(model, changed_from, bool(resumed), corrected=samples.replaces is not None)
         if monitor.dropped and (artefacts := [d for d in monitor.dropped if d.reason is Unused.IMPLAUSIBLE]):
             self._notice_dead_signal(int(artefacts[0].rows["at"].min()))
 
@@ -195,8 +196,8 @@ class Turn:
                 or in_room_at != operation.course.in_room_at
                 or (moved and Phase.CANCELLED in (phase, operation.phase))
                 or (moved and horizon == NEVER and operation.phase not in ENDED)
-                or any(old.facts.get(name) != new.facts.get(name) for name in model.spec.facts)
-                or any(old.series.get(name) != new.series.get(name) for name in model.spec.channels)
+                or _differ(old.facts, new.facts, model.spec.facts)
+                or _differ(old.series, new.series, model.spec.channels)
             ):
                 self._score(model, trigger)
         if moved:
@@ -279,7 +280,7 @@ class Turn:
         # Some monitors resend the cuff with every sample: listing those would double the archive.
         listed = rows[:0] if reason is Unused.CUFF_RESENT else rows
         sources = tuple(listed["partition"].tolist()), tuple(listed["offset"].tolist())
-        self._notice(reason, subject, int(np.min(rows["at"])), len(rows), *sources)
+        self._notice(reason, subject, int(rows["at"].min()), len(rows), *sources)
 
     def _unused_fact(self, reason: Unused, fact: Fact) -> None:
         self._notice(
@@ -302,3 +303,7 @@ class Turn:
         self.plan.append(
             Notice(identity, operation_id, self.offset, at, reason, count, subject, partitions, offsets)
         )
+
+
+def _differ(old: Mapping[str, object], new: Mapping[str, object], names: Sequence[str]) -> bool:
+    return list(map(old.get, names)) != list(map(new.get, names))

@@ -9,7 +9,7 @@ from ...schemas.checks import MAX_EXTRA_CHANNELS
 from ...schemas.journal import Rows, Samples, Span, row_type
 from ...schemas.record import MINUTE
 from ...schemas.vitals import CHANNELS
-from ..engine.monitor import CUFF_RESEND
+from ..engine.artefacts import CUFF_RESEND
 from ..packing import MAX_ENTRY_BYTES
 from .place import Chunk
 

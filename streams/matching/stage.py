@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Iterator
 
 from aiokafka import ConsumerRecord, TopicPartition
 
-from ...schemas import wire
+from ...schemas import internal
 from ...schemas.dead_letters import DeadLetter
 from ...schemas.unmatched import Unmatched
 from ..admin import patiently, reader
@@ -65,7 +65,7 @@ class Matching:
         messages = [m for record in records for m in self._messages(self._fold(matcher, record), now)]
         if not behind and now >= max(matcher.tick_due_at(), self._ticked_at + self._settings.tick_ms):
             self._ticked_at = now
-            messages.append(Message(self._log.topic, None, wire.encode(Unmatched(now)), 0))
+            messages.append(Message(self._log.topic, None, internal.encode(Unmatched(now)), 0))
         await self._publisher.deliver(messages)
         # Never more bytes of checkpoints than of records, and never many more records to fold again.
         overdue = time.monotonic() - self._saved_at_s > MAX_S_BETWEEN_CHECKPOINTS
@@ -94,7 +94,7 @@ class Matching:
 
     def _messages(self, matched: Matched, now: int) -> Iterator[Message]:
         for entry in matched.entries:
-            yield Message(self._names.journal, entry.operation_id.encode(), wire.encode(entry))
+            yield Message(self._names.journal, entry.operation_id.encode(), internal.encode(entry))
         for topic, partition, offset, reason, why, record in matched.refusals:
             _, key, value, *_ = input_message(self._cluster, record) if record else (None, None, None)
             letter = DeadLetter(topic, partition, offset, now, reason, why, key, value)

@@ -7,7 +7,7 @@ import numpy as np
 import psycopg
 import uvloop
 
-from periop.schemas import wire
+from periop.schemas import internal
 from periop.schemas.journal import JournalEntry, Samples, row_type
 from periop.storage.archive import Archive
 from periop.streams.worker import Worker
@@ -28,7 +28,7 @@ def rates(broker, postgres, operations=2_000, seconds=150):
             samples = Samples.of(cluster.topics.vitals, row)
             for i in range(operations):
                 entry = JournalEntry(f"op-{i:06}", at + i // 20, samples)
-                sender.produce(cluster.topics.journal, wire.encode(entry), entry.operation_id)
+                sender.produce(cluster.topics.journal, internal.encode(entry), entry.operation_id)
         sender.flush()
         count = operations * seconds
         sink_s = uvloop.run(_sink(cluster, ours, count))

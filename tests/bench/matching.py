@@ -8,7 +8,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from periop.feeds.simulator import Suite
-from periop.schemas import wire
+from periop.schemas import internal, wire
 from periop.schemas.record import SECOND
 from periop.streams.matching import Matcher
 from ward import Ward
@@ -24,11 +24,11 @@ def measure(name, by_location, poll_s):
         inputs += len(records)
         ward.now += poll_s * SECOND
         ward.send(*records)
-    log, matcher = [wire.encode(record) for record in ward.log], Matcher()
+    log, matcher = [internal.encode(record) for record in ward.log], Matcher()
     began_s = time.process_time()
     for offset, message in enumerate(log):
         for entry in matcher.fold(offset, wire.decode_any(message)).entries:
-            wire.encode(entry)
+            internal.encode(entry)
     cpu_s = time.process_time() - began_s
     state_mb = len(matcher.snapshot()) / 2**20
     print(f"{name}: {inputs / cpu_s:,.0f} inputs per CPU-second, {state_mb:.1f} MB of state")

@@ -3,7 +3,7 @@
 import gc
 import tracemalloc
 
-from periop.schemas import wire
+from periop.schemas import internal
 from periop.schemas.journal import JournalEntry, Journalled, Samples
 
 from .backlog import Shape
@@ -17,12 +17,12 @@ def kilobytes_per_operation(operations=100):
         for _, entry in recording.journal("bench", job.KEY, job.FOREVER):
             rows = entry.samples.rows[entry.samples.rows["at"] < until] if entry.samples else ()
             packs = (Samples.of("bench", rows[start : start + 30]) for start in range(0, len(rows), 30))
-            journal += (wire.encode(JournalEntry(entry.operation_id, 0, pack)) for pack in packs)
+            journal += (internal.encode(JournalEntry(entry.operation_id, 0, pack)) for pack in packs)
             if entry.facts and entry.received_at < until:
-                journal.append(wire.encode(entry))
+                journal.append(internal.encode(entry))
     tracemalloc.start()
     for offset, encoded in enumerate(journal):
-        engine.fold([Journalled(offset, wire.decode(encoded, JournalEntry))])
+        engine.fold([Journalled(offset, internal.decode(encoded, JournalEntry))])
     gc.collect()
     held, _ = tracemalloc.get_traced_memory()
     engine.operations.clear()

@@ -17,11 +17,9 @@ RELEASED = {
     "BundleCopy.v1": "c6200bdc9d5266a5",
     "GraphNode.v1": "c4c1aa04e1f0b640",
     "HisEvent.v1": "c572b59dfc1c8e9e",
-    "JournalEntry.v1": "a57cb7abd228ec71",
     "Notice.v1": "91e638ce2bd65397",
     "RiskEvent.v1": "5c26250a6ecc11da",
     "SetupEvent.v1": "4a8d72c5ac3ad942",
-    "Unmatched.v1": "3246622773e8b78e",
     "VitalsSample.v1": "c9d4d1d1173a3449",
 }
 """Each file's fingerprint. Archives hold these for years: add a line, never change one."""

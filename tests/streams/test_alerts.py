@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from periop.app.settings import read_toml
-from periop.schemas import his, wire
-from periop.schemas.journal import Span
+from periop.schemas import his, internal
+from periop.schemas.journal import JournalEntry, Span
 from periop.schemas.outputs import MONITOR, AlertCause, AlertEvent, AlertState, NoScore, Provenance, Trigger
 from periop.schemas.phases import Phase
 from periop.schemas.record import HOUR, SECOND, InvalidInput
@@ -310,7 +310,9 @@ def test_alerts_equal_their_replay(journal, policy, random):
         outputs += live.fold(journal[again:done])
         snapshots, live = {key: held.snapshot() for key, held in live.operations.items()}, engine(policy)
         live.operations = {key: Operation.restore(snapshot) for key, snapshot in snapshots.items()}
-    archived = [item._replace(entry=wire.decode_any(wire.encode(item.entry))) for item in journal]
+    archived = [
+        item._replace(entry=internal.decode(internal.encode(item.entry), JournalEntry)) for item in journal
+    ]
     assert only(AlertEvent, outputs) == only(AlertEvent, engine(policy).fold(archived))
 
 

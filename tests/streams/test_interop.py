@@ -17,7 +17,7 @@ from confluent_kafka.schema_registry.avro import AvroDeserializer, AvroSerialize
 from confluent_kafka.serialization import MessageField, SerializationContext
 
 from periop.app.settings import Settings
-from periop.schemas import his, wire
+from periop.schemas import his, internal, wire
 from periop.schemas.avsc import current_file
 from periop.schemas.dead_letters import DeadLetter
 from periop.schemas.journal import JournalEntry
@@ -75,7 +75,8 @@ def their_sample(at_min, operation="op"):
 
 def journalled(cluster):
     return [
-        (r.partition, wire.decode(r.value, JournalEntry)) for r in read_topic(cluster, cluster.topics.journal)
+        (r.partition, internal.decode(r.value, JournalEntry))
+        for r in read_topic(cluster, cluster.topics.journal)
     ]
 
 

@@ -4,7 +4,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from periop.schemas import his, wire
+from periop.schemas import his, internal
 from periop.schemas.journal import JournalEntry, Samples
 from periop.schemas.outputs import Notice, Unused
 from periop.schemas.record import MINUTE, SECOND
@@ -90,7 +90,7 @@ def test_events_do_not_depend_on_batches_company_restarts_or_redelivery(seed, or
             live.operations = {key: Operation.restore(snapshot) for key, snapshot in snapshots.items()}
 
     for name in ("op0", "op1", "op2"):
-        own = [j._replace(entry=wire.decode_any(wire.encode(j.entry))) for j in journal]
+        own = [j._replace(entry=internal.decode(internal.encode(j.entry), JournalEntry)) for j in journal]
         alone = engine().fold(j for j in own if j.entry.operation_id == name)
         assert [output for output in outputs if output.operation_id == name] == alone
     assert len({output.event_id for output in outputs}) == len(outputs)

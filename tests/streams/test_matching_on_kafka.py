@@ -5,7 +5,7 @@ from collections import Counter
 from confluent_kafka import Producer
 
 from periop.feeds.simulator import Suite
-from periop.schemas import wire
+from periop.schemas import internal, wire
 from periop.schemas.dead_letters import DeadLetter
 from periop.schemas.journal import JournalEntry, Journalled
 from periop.schemas.vitals import VitalsSample
@@ -27,7 +27,9 @@ def drain(worker):
 def journalled(cluster):
     ward = Ward()
     for record in read_topic(cluster, cluster.topics.journal):
-        ward.outputs += ward.engine.fold([Journalled(record.offset, wire.decode(record.value, JournalEntry))])
+        ward.outputs += ward.engine.fold(
+            [Journalled(record.offset, internal.decode(record.value, JournalEntry))]
+        )
     return ward
 
 

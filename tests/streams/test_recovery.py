@@ -16,7 +16,7 @@ from chaos.fleet import Fleet
 from chaos.run import chaotic_kafka
 from periop.feeds.simulator import Suite
 from periop.models.bundle import Bundle
-from periop.schemas import wire
+from periop.schemas import internal, wire
 from periop.schemas.dead_letters import DeadLetter
 from periop.schemas.outputs import Notice, Unused
 from periop.schemas.record import DAY
@@ -36,7 +36,7 @@ EVENT_TABLES = "journal", "pain_risk", "surgical_risk", "alerts", "notices", "se
 
 
 def journalled(cluster, entries):
-    return [Message(cluster.topics.journal, e.operation_id.encode(), wire.encode(e)) for e in entries]
+    return [Message(cluster.topics.journal, e.operation_id.encode(), internal.encode(e)) for e in entries]
 
 
 def simulated(seed, operations=3):
@@ -283,7 +283,7 @@ def test_rows_that_the_database_refuses_and_repeated_keys_do_not_stop_the_sink(c
             *(Message(names.audit, None, wire.encode(record), 0) for record in sent),
             Message(names.dead_letters, None, b"x", 0, foreign),
             Message(names.journal, b"op", b"not a journal entry"),
-            Message(names.graph, b"op", wire.encode(entry)),
+            Message(names.graph, b"op", wire.encode(good[0])),
             *journalled(cluster, [entry, entry]),
         ],
     )
@@ -298,5 +298,5 @@ def test_rows_that_the_database_refuses_and_repeated_keys_do_not_stop_the_sink(c
         *((names.audit, offset, "unstorable") for offset in (1, 3, 5, 7)),
         (names.dead_letters, 0, "unstorable"),
         (names.graph, 0, "wrong-record"),
-        (names.journal, 0, "not-avro"),
+        (names.journal, 0, "wrong-record"),
     ]

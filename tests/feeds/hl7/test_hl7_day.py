@@ -13,14 +13,14 @@ from hospital import cuff, heart_rate, listener, obx, oru, read, siu
 from periop.feeds.hl7.speaker import Speaker, hospital_stream
 from periop.feeds.simulator import Suite
 from periop.models.bundle import Bundle
-from periop.schemas import wire
+from periop.schemas import internal, wire
 from periop.schemas.checks import checked
 from periop.schemas.journal import JournalEntry
 from periop.schemas.outputs import RiskEvent
 from periop.schemas.record import HOUR
 from periop.streams.engine import Engine
+from periop.streams.engine.artefacts import plausible
 from periop.streams.engine.chart import Chart, Course, standing
-from periop.streams.engine.monitor import plausible
 from periop.streams.publisher import Message
 from periop.streams.wall_clock import wall_clock
 from services.workers import PERIOP, WorkerProcess, publish, read_topic, total_lag
@@ -63,7 +63,7 @@ def readings(entries):
             ours, rows = held[entry.operation_id], samples.rows
             if span := samples.replaces:
                 ours -= {reading for reading in ours if span.start <= reading[0] < span.end}
-            row, channel = np.nonzero(plausible(rows["values"], samples.extra_channels))
+            row, channel = np.nonzero(plausible(rows["values"].T, samples.extra_channels).T)
             ours |= set(
                 zip(
                     rows["at"][row].tolist(),
@@ -76,7 +76,9 @@ def readings(entries):
 
 
 def journal(cluster):
-    return [wire.decode(record.value, JournalEntry) for record in read_topic(cluster, cluster.topics.journal)]
+    return [
+        internal.decode(record.value, JournalEntry) for record in read_topic(cluster, cluster.topics.journal)
+    ]
 
 
 def last_scores(events):
