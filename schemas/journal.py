@@ -42,6 +42,10 @@ class Samples(Record, frozen=True, array_like=True):
     extra_channels: Annotated[tuple[str, ...], doc("The channels after the standard nine.")] = ()
     replaces: Annotated[Span | None, doc("If set, these are now the only samples in that span.")] = None
 
+    def __post_init__(self) -> None:
+        if len(self.packed) % row_type(len(self.extra_channels)).itemsize:
+            raise ValueError("packed does not hold whole rows")
+
     @classmethod
     def of(
         cls, topic: str, rows: Rows, extra_channels: tuple[str, ...] = (), replaces: Span | None = None

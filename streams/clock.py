@@ -5,10 +5,10 @@ sequencer never looks like a silent monitor or an abandoned operation.
 """
 
 import asyncio
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from contextlib import AsyncExitStack
 from functools import partial
-from itertools import takewhile
+from itertools import cycle, islice, takewhile
 
 from aiokafka import AIOKafkaConsumer, TopicPartition
 
@@ -21,6 +21,7 @@ from .engine import Engine
 from .publisher import Message, Publisher
 
 LOOK_EVERY_S = 1.0
+_PARTS = 10
 _RETRY_S = 0.1
 
 
@@ -33,16 +34,16 @@ async def keep_time(
 ) -> None:
     upstream = dict(takewhile(lambda role: role[0] != "scorer", cluster.topics.read_by().items()))
 
-    def due(at: int) -> list[str]:
-        return [name for name, op in engine.operations.items() if engine.clock_due_at(op) <= at]
+    def due(at: int, names: Iterable[str]) -> list[str]:
+        return [name for name in names if engine.clock_due_at(engine.operations[name]) <= at]
 
     async with AsyncExitStack() as stack:
         readers = {
             role: await stack.enter_async_context(reader(cluster, cluster.group(role))) for role in upstream
         }
-        while True:
-            await asyncio.sleep(LOOK_EVERY_S)
-            if not due(at := now()):
+        for part in cycle(range(_PARTS)):  # a look at every operation at once would hold up scores
+            await asyncio.sleep(LOOK_EVERY_S / _PARTS)
+            if not due(at := now(), islice(engine.operations, part, None, _PARTS)):
                 continue
             for role, consumer in readers.items():
                 await _committed_all_so_far(consumer, upstream[role])
@@ -52,7 +53,7 @@ async def keep_time(
             await publisher.deliver(
                 [
                     Message(cluster.topics.journal, n.encode(), internal.encode(JournalEntry(n, at)))
-                    for n in due(at)
+                    for n in due(at, engine.operations)
                 ]
             )
 

@@ -6,6 +6,7 @@ were never delivered. Here the agent gets each fetch whole, as one `Poll`, and n
 
 import asyncio
 from collections.abc import Collection, Mapping
+from inspect import GEN_CREATED, getgeneratorstate
 from types import SimpleNamespace
 from typing import Any, NamedTuple, cast
 
@@ -15,7 +16,8 @@ import msgspec
 from aiokafka import AIOKafkaConsumer, ConsumerRecord, TopicPartition
 from aiokafka.consumer import fetcher
 from aiokafka.coordinator.assignors.roundrobin import RoundRobinPartitionAssignor
-from aiokafka.errors import CommitFailedError, IllegalStateError, KafkaError
+from aiokafka.errors import CommitFailedError, CorruptRecordException, IllegalStateError, KafkaError
+from faust.tables import TableManager
 from faust.transport.drivers import aiokafka as driver
 
 from .cluster import Cluster
@@ -43,7 +45,42 @@ class _Record(msgspec.Struct, gc=False):
     headers: tuple[tuple[str, bytes], ...]
 
 
-fetcher.ConsumerRecord = _Record
+class _FetchResult(fetcher.FetchResult):  # type: ignore[misc]
+    """aiokafka passes each record through four Python calls. A fetch with nothing to skip needs none."""
+
+    def getall(self, max_records: int | None = None) -> list[ConsumerRecord]:
+        tp, source = self._topic_partition, self._partition_records
+        if (
+            max_records
+            or not (source and self.check_assignment(tp))
+            or getgeneratorstate(source._records_iterator) != GEN_CREATED
+            or source._aborted_transactions
+            or source._key_deserializer
+            or source._value_deserializer
+        ):
+            return list(super().getall(max_records))
+        (topic, partition), records = tp, []
+        while batch := source._records.next_batch():
+            if not batch.validate_crc():
+                raise CorruptRecordException(f"a batch in {topic} partition {partition} fails its checksum")
+            first, kind = source.next_fetch_offset, batch.timestamp_type
+            if not batch.is_control_batch:
+                records += [
+                    _Record(
+                        topic, partition, offset, r.timestamp, kind, key := r.key, value := r.value, None,
+                        -1 if key is None else len(key), -1 if value is None else len(value),
+                        tuple(r.headers),
+                    )
+                    for r in batch
+                    if (offset := r.offset) >= first
+                ]  # fmt: skip
+            source.next_fetch_offset = batch.next_offset
+        self._update_position()
+        self._partition_records = None
+        return records
+
+
+fetcher.ConsumerRecord, fetcher.FetchResult = _Record, _FetchResult
 
 
 class Fetch(NamedTuple):
@@ -126,6 +163,13 @@ class _WholePolls(faust.Schema):  # type: ignore[type-arg]
         return message.value
 
 
+class _NoTables(TableManager):
+    async def on_start(self) -> None:
+        """Faust would wait a second for tables to be declared."""
+        await self._update_channels()
+        await self.recovery.start()
+
+
 class App(faust.App):
     """A Faust app that only consumes: no web server, no tables, no topics of its own."""
 
@@ -136,6 +180,7 @@ class App(faust.App):
         super().__init__(
             cluster.group(role),
             broker=[f"kafka://{address}" for address in cluster.broker.split(",")],
+            TableManager=_NoTables,
             web_enabled=False,
             topic_allow_declare=False,
             topic_disable_leader=True,

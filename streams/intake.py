@@ -1,4 +1,4 @@
-"""Decoding and checking the records of one input partition."""
+"""Decoding and checking input records."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -32,12 +32,15 @@ T = TypeVar("T")
 Refuse = Callable[[ConsumerRecord, InvalidInput], None]
 Objects = NDArray[np.object_]
 
+_AT_ONCE = 4_096  # so that they stay in the processor's cache from one pass to the next
+_ONE_BY_ONE = 128
+
 _operation_id = lru_cache(maxsize=2**16)(partial(check_id, "operation_id"))
 
 
 @dataclass(slots=True)
 class VitalsRun:
-    """Checked samples, in offset order."""
+    """Checked samples, by partition and then offset."""
 
     rows: Rows
     operation_ids: Objects
@@ -58,6 +61,14 @@ class VitalsRun:
 
     def __getitem__(self, part: slice) -> "VitalsRun":
         return VitalsRun(self.rows[part], self.operation_ids[part], self.others[part])
+
+    @classmethod
+    def joined(cls, runs: Sequence["VitalsRun"]) -> "VitalsRun":
+        parts = zip(*((run.rows, run.operation_ids, run.others) for run in runs), strict=True)
+        return runs[0] if len(runs) == 1 else cls(*map(np.concatenate, parts))
+
+    def of_partition(self, partition: int) -> "VitalsRun":
+        return self[slice(*self.rows["partition"].searchsorted([partition, partition + 1]).tolist())]
 
 
 @dataclass(slots=True)
@@ -87,13 +98,18 @@ Run = VitalsRun | FactRun
 def read_vitals(
     records: Sequence[ConsumerRecord], framing: wire.Framing, now: int, key: bytes, refuse: Refuse
 ) -> VitalsRun:
-    partition = records[0].partition
-    records, columns = _decoded(records, framing, refuse)
+    pieces = (records[first : first + _AT_ONCE] for first in range(0, len(records), _AT_ONCE))
+    decoded = (part for piece in pieces for part in _decoded(piece, framing, refuse))
+    return VitalsRun.joined([_checked(*part, now, key, refuse) for part in decoded])
+
+
+def _checked(
+    records: Sequence[ConsumerRecord], columns: pa.RecordBatch, now: int, key: bytes, refuse: Refuse
+) -> VitalsRun:
     rows = np.empty(len(records), row_type())
-    rows["at"], rows["partition"] = columns["observed_at"].to_numpy(), partition
-    rows["offset"] = [record.offset for record in records]
-    for column, name in enumerate(CHANNELS):
-        rows["values"][:, column] = columns[name].to_numpy(zero_copy_only=False)  # null becomes NaN
+    rows["at"] = columns["observed_at"].to_numpy()
+    rows["partition"], rows["offset"] = [r.partition for r in records], [r.offset for r in records]
+    rows["values"] = columns.select(CHANNELS).to_tensor(null_to_nan=True).to_numpy()
 
     faults: dict[int, InvalidInput] = {}
 
@@ -136,13 +152,24 @@ def read_vitals(
 
 def _decoded(
     records: Sequence[ConsumerRecord], framing: wire.Framing, refuse: Refuse
-) -> tuple[Sequence[ConsumerRecord], pa.RecordBatch]:
-    """The records that decode, and their fields. Only a fetch with an oddity in it goes one by one."""
+) -> Iterator[tuple[Sequence[ConsumerRecord], pa.RecordBatch]]:
+    """The records that decode, and their fields. Only the neighbours of an oddity go one by one."""
     values = [record.value or b"" for record in records]
     if max(map(len, values)) <= wire.MAX_MESSAGE_BYTES and (
         columns := decode_columns(values, VitalsSample, framing)
     ):
-        return records, columns
+        yield records, columns
+    elif len(records) > _ONE_BY_ONE:
+        half = len(records) // 2
+        yield from _decoded(records[:half], framing, refuse)
+        yield from _decoded(records[half:], framing, refuse)
+    else:
+        yield _one_by_one(records, framing, refuse)
+
+
+def _one_by_one(
+    records: Sequence[ConsumerRecord], framing: wire.Framing, refuse: Refuse
+) -> tuple[Sequence[ConsumerRecord], pa.RecordBatch]:
     sound, samples = [], []
     for record in records:
         try:

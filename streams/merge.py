@@ -47,8 +47,7 @@ class Merge:
         for lane in self._lanes.values():
             while lane.runs:
                 run = lane.runs.popleft()
-                later = np.flatnonzero(run.times > limit)
-                if len(later):
+                if lane.reach > limit and len(later := np.flatnonzero(run.times > limit)):
                     released.append(run[: later[0]])
                     lane.runs.appendleft(run[later[0] :])
                     break

@@ -1,11 +1,14 @@
 """Sending to Kafka, and knowing that it arrived."""
 
 import asyncio
+import random
 from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager
+from functools import lru_cache
 from typing import NamedTuple
 
 from aiokafka import AIOKafkaProducer
+from aiokafka.partitioner import murmur2
 
 from ..schemas import wire
 from ..schemas.dead_letters import Headers
@@ -33,6 +36,16 @@ def input_message(cluster: Cluster, record: VitalsSample | HisEvent) -> Message:
     return Message(topic, key.encode() if key else None, wire.encode(record, cluster.framing))
 
 
+_hashed = lru_cache(maxsize=2**16)(murmur2)  # aiokafka's is pure Python
+
+
+def _partition_for(key: bytes | None, partitions: list[int], available: list[int]) -> int:
+    """As Kafka's own producer chooses."""
+    if key is None:
+        return random.choice(available or partitions)
+    return partitions[(int(_hashed(key)) & 0x7FFFFFFF) % len(partitions)]
+
+
 class Publisher:
     def __init__(self, producer: AIOKafkaProducer) -> None:
         self.producer = producer
@@ -44,6 +57,7 @@ class Publisher:
         producer = AIOKafkaProducer(
             **cluster.client_options(),
             enable_idempotence=True,
+            partitioner=_partition_for,
             max_batch_size=500_000,
             max_request_size=MAX_RECORD_BYTES,
         )

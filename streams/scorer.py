@@ -7,6 +7,7 @@ every alert that a consumer may have seen, and ends it even under other bundles.
 import time
 from collections.abc import Collection, Iterable, Sequence
 from itertools import islice, takewhile
+from math import ceil
 from typing import NamedTuple
 
 import msgspec
@@ -29,8 +30,9 @@ from .publisher import Message, Publisher
 
 SAVE_AFTER_S = 120.0
 """A snapshot is as large as hundreds of samples, so redoing two minutes is cheaper than saving more often."""
+SAVE_ALL_IN_S = 30.0
 SAVE_WHEN_IDLE_S = 2.0
-SAVES_PER_POLL = 50
+SAVES_AT_ONCE = 500
 ENTRIES_PER_FOLD = 2_000
 """A fetch can hold far more, and folding it whole would take gigabytes and stall the other stages."""
 
@@ -62,7 +64,7 @@ class Scorer:
         self._unsent: dict[str, list[bytes]] = {}
         self._gone: dict[str, Snapshot] = {}
         self._reached: dict[TopicPartition, int] = {}
-        self._busy_at_s = 0.0
+        self._busy_at_s = self._looked_at_s = 0.0
 
     async def assigned(self, partitions: Collection[TopicPartition]) -> None:
         self.engine.operations, self._unsaved, self._unsent = {}, {}, {}
@@ -103,12 +105,11 @@ class Scorer:
                 self._unsent = {}
         if not read and now_s - self._busy_at_s > SAVE_WHEN_IDLE_S:
             await self.flush()
-        overdue = takewhile(lambda name: now_s - self._unsaved[name].since_s > SAVE_AFTER_S, self._unsaved)
-        await self._save(list(islice(overdue, SAVES_PER_POLL + len(read) // 20)))
+        await self._save_overdue(now_s)
         await self._forget()
 
     async def flush(self) -> None:
-        while names := list(islice((n for n in self._unsaved if n not in self._unsent), 10 * SAVES_PER_POLL)):
+        while names := list(islice((n for n in self._unsaved if n not in self._unsent), SAVES_AT_ONCE)):
             await self._save(names)
 
     def unfinished(self) -> dict[TopicPartition, int]:
@@ -164,6 +165,16 @@ class Scorer:
         await self._publisher.deliver(
             Message(self._names.alerts, name.encode(), alert) for name, alerts in unsent for alert in alerts
         )
+
+    async def _save_overdue(self, now_s: float) -> None:
+        """A few at a time, because operations that a worker took over together fall due together."""
+        share = min((now_s - self._looked_at_s) / SAVE_ALL_IN_S, 1)
+        if share * len(self._unsaved) >= 1:
+            self._looked_at_s = now_s
+            overdue = takewhile(
+                lambda name: now_s - self._unsaved[name].since_s > SAVE_AFTER_S, self._unsaved
+            )
+            await self._save(list(islice(overdue, min(ceil(share * len(self._unsaved)), SAVES_AT_ONCE))))
 
     async def _save(self, names: Collection[str]) -> None:
         if names := [name for name in names if name not in self._unsent]:

@@ -72,14 +72,20 @@ class Sequencer:
             headers = [*record.headers, *letter.headers()]
             messages.append(Message(self._names.dead_letters, record.key, record.value, headers=headers))
 
-        for tp, (fetched, behind) in arrived.items():
-            records = self._readable(tp, fetched)
-            run: Run | None = None
-            if records and tp.topic == self._names.vitals:
-                run = read_vitals(records, self._framing, now, self._key, refuse)
-            elif records:
-                run = read_facts(records, self._framing, now, self._key, refuse)
-            self._merge.add(tp, run, behind=behind or tp in self._stalled, now_s=now_s)
+        readable = {
+            tp: records for tp in sorted(arrived) if (records := self._readable(tp, arrived[tp].records))
+        }
+        runs: dict[TopicPartition, Run] = {
+            tp: read_facts(records, self._framing, now, self._key, refuse)
+            for tp, records in readable.items()
+            if tp.topic == self._names.his
+        }
+        if monitors := [tp for tp in readable if tp not in runs]:  # together: live, each has only a few
+            together = list(chain.from_iterable(readable[tp] for tp in monitors))
+            vitals = read_vitals(together, self._framing, now, self._key, refuse)
+            runs |= {tp: vitals.of_partition(tp.partition) for tp in monitors}
+        for tp, (_, behind) in arrived.items():
+            self._merge.add(tp, runs.get(tp), behind=behind or tp in self._stalled, now_s=now_s)
         messages += self._messages(self._merge.release(now_s), now)
         await self._publisher.deliver(messages)
 
@@ -149,9 +155,8 @@ def by_operation(runs: Sequence[VitalsRun]) -> dict[str | Source, tuple[Rows, Ob
     """Each operation's or source's rows in time order, and their extra channels if there are any."""
     if not runs:
         return {}
-    rows = np.concatenate([run.rows for run in runs])
-    others = np.concatenate([run.others for run in runs])
-    ids = np.concatenate([run.operation_ids for run in runs]).tolist()
+    run = VitalsRun.joined(runs)
+    rows, others, ids = run.rows, run.others, run.operation_ids.tolist()
     numbers = {operation_id: number for number, operation_id in enumerate(dict.fromkeys(ids))}
     owners = np.fromiter(map(numbers.__getitem__, ids), np.intp, len(ids))
     order = np.lexsort([rows["at"], owners])

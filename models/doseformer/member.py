@@ -67,10 +67,11 @@ class Member:
     @classmethod
     def load(cls, content: bytes, spec: InputSpec, shape: Shape) -> "Member":
         arrays = safetensors.numpy.load(content)
-        network = DoseFormer(shape, *widths(spec)[1:]).double().eval()
+        network = DoseFormer(shape, *widths(spec)[1:]).double()
         network.load_state_dict(
             {name: torch.tensor(value) for name, value in _part(arrays, "network").items()}
         )
+        network.freeze()
         scales = Scales(**{name: Scale(*value) for name, value in _part(arrays, "scale").items()})
         embeddings, owners, outcomes = (arrays[f"graph.{name}"] for name in _GRAPH)
         return cls(network, scales, Graph(embeddings, owners, outcomes, arrays["graph.salt"].tobytes()))

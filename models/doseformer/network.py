@@ -64,10 +64,14 @@ class WindowConvolution(nn.Module):
         self.bias = nn.Parameter(torch.zeros(CNN_CHANNELS))
         tap_between = torch.arange(WINDOW) - torch.arange(WINDOW)[:, None] + 1  # [to, from]
         self.register_buffer("taps", (tap_between[..., None] == torch.arange(3)).float(), persistent=False)
+        self.frozen: tuple[Tensor, Tensor] | None = None
+
+    def banded(self) -> tuple[Tensor, Tensor]:
+        band = torch.einsum("pqk,oik->poqi", self.taps, self.weight).reshape(WINDOW * CNN_CHANNELS, -1)
+        return band, self.bias.repeat(WINDOW)
 
     def forward(self, windows: Tensor) -> Tensor:  # [..., WINDOW * channels] -> [..., WINDOW * 80]
-        band = torch.einsum("pqk,oik->poqi", self.taps, self.weight).reshape(WINDOW * CNN_CHANNELS, -1)
-        return functional.linear(windows, band, self.bias.repeat(WINDOW))
+        return functional.linear(windows, *(self.frozen or self.banded()))
 
 
 class DoseFormer(nn.Module):
@@ -91,6 +95,12 @@ class DoseFormer(nn.Module):
         nn.init.constant_(self.gate.bias, -2.0)
         self.head = nn.Sequential(nn.Linear(size + running, size), nn.ReLU(), nn.Linear(size, 1))
         self.bin_shortcut, self.static_shortcut = (nn.Parameter(torch.zeros(1, n)) for n in (dynamic, static))
+
+    def freeze(self) -> None:
+        """For scoring only from now on. Building the bands would be a fifth of a small batch's time."""
+        for layer in self.eval().requires_grad_(False).modules():
+            if isinstance(layer, WindowConvolution):
+                layer.frozen = layer.banded()
 
     def forward(self, bins: Tensor, static: Tensor) -> tuple[Tensor, Tensor]:
         """Whole operations: the embedding after each bin [B, T, F], and each bin's attention mass [B, T]."""

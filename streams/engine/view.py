@@ -1,16 +1,18 @@
 """An operation as one bundle sees it: its inputs at a given moment, or the reason they will not do."""
 
 from bisect import bisect_left
+from functools import lru_cache
 from math import ceil
 from typing import NamedTuple
 
 import numpy as np
 
+from ...models.cohort import Indices
 from ...models.inputs import Floats, Inputs, InputSpec
 from ...models.model import Model
 from ...schemas.outputs import NoScore
 from ...schemas.phases import Phase
-from ...schemas.record import MINUTE
+from ...schemas.record import MINUTE, SECOND
 from .chart import Chart
 from .medians import grouped_medians
 from .monitor import MAX_SPAN, Monitor
@@ -38,10 +40,7 @@ def view(operation: Operation, model: Model, at: int, *, open_bin: bool) -> View
         facts["elapsed_min"] = max(at - began, 0) / MINUTE
     missing_facts = [name for name in spec.facts if name not in facts]
 
-    present = ~np.isnan(bins)
-    ever = np.logical_or.reduce(present).tolist()
-    fresh_from = max(ceil((at - spec.stale_after_s * 1000 - start + 1) / spec.bin_ms) - 1, 0)
-    lately = np.logical_or.reduce(present[fresh_from:]).tolist()
+    ever, lately, enough = _coverage(spec, bins, at - start)
     monitored = [column for column in spec.monitor_columns if ever[column]]
     stale = tuple(spec.channels[column] for column in monitored if not lately[column])
 
@@ -50,7 +49,7 @@ def view(operation: Operation, model: Model, at: int, *, open_bin: bool) -> View
         reason = NoScore.CANCELLED
     elif status.silent and spec.monitor_columns:
         reason = NoScore.MONITOR_SILENT
-    elif spec.min_bins and present[:, monitored].any(axis=1).sum() < spec.min_bins:
+    elif not enough:
         reason = NoScore.TOO_FEW_VITALS
     elif monitored and len(stale) == len(monitored):
         reason = NoScore.STALE_VITALS
@@ -73,6 +72,16 @@ def view(operation: Operation, model: Model, at: int, *, open_bin: bool) -> View
     )
     missing = (*missing_facts, *(name for name, seen in zip(spec.channels, ever, strict=True) if not seen))
     return View(inputs, reason, tuple(dict.fromkeys(missing)), stale)
+
+
+def _coverage(spec: InputSpec, bins: Floats, elapsed: int) -> tuple[list[bool], list[bool], bool]:
+    """Which channels have ever had a value, which lately, and whether enough bins have a monitor reading."""
+    if not bins.size:
+        return (never := [False] * len(spec.channels)), never, not spec.min_bins
+    present, either = bins == bins, np.logical_or.reduce
+    fresh_from = max(ceil((elapsed - spec.stale_after_s * SECOND + 1) / spec.bin_ms) - 1, 0)
+    read = np.count_nonzero(either(present.take(spec.monitor_columns, 1), 1))
+    return either(present).tolist(), either(present[fresh_from:]).tolist(), read >= spec.min_bins
 
 
 def _bins(
@@ -123,10 +132,10 @@ def _fill(
     began, horizon = bounds
     first, last = monitor.minutes.searchsorted(
         [max(edges[0], began // MINUTE * MINUTE), min(edges[-1], horizon // MINUTE * MINUTE)]
-    )
-    channels = monitor.channels
-    if last > first and (columns := [c for c in spec.monitor_columns if spec.channels[c] in channels]):
-        values = monitor.medians[first:last, [channels.index(spec.channels[c]) for c in columns]]
+    ).tolist()
+    columns, places = _shared_columns(spec.channels, monitor.channels)
+    if last > first and len(columns):
+        values = monitor.medians[first:last].take(places, 1)
         rows, medians = grouped_medians((monitor.minutes[first:last] - edges[0]) // edges.step, values)
         bins[rows[:, None], columns] = medians
     for column, name in enumerate(spec.channels):
@@ -138,3 +147,10 @@ def _fill(
                 if latest >= 0 and (total or times[latest] >= end - edges.step or (first_bin and row == 0)):
                     bins[row, column] = amounts[latest]
     return bins
+
+
+@lru_cache(maxsize=256)
+def _shared_columns(wanted: tuple[str, ...], held: tuple[str, ...]) -> tuple[Indices, Indices]:
+    """Where the channels that a bundle reads from the monitor stand in its bins, and in the medians."""
+    columns = [column for column, name in enumerate(wanted) if name in held and ":" not in name]
+    return np.array(columns, np.intp), np.array([held.index(wanted[column]) for column in columns], np.intp)

@@ -92,7 +92,7 @@ def _hurried():
     from periop.streams import faust_hooks, scorer
     from periop.streams.matching import stage
 
-    faust_hooks.SESSION_TIMEOUT_S, scorer.SAVE_AFTER_S = SESSION_TIMEOUT_S, 2
+    faust_hooks.SESSION_TIMEOUT_S, scorer.SAVE_AFTER_S, scorer.SAVE_ALL_IN_S = SESSION_TIMEOUT_S, 2, 0.5
     stage.MIN_BYTES_BETWEEN_CHECKPOINTS = 20_000
 
 
@@ -101,7 +101,7 @@ def _saves_singly():
     from periop.streams import agent, scorer
 
     _hurried()
-    scorer.SAVE_AFTER_S, scorer.SAVES_PER_POLL, agent.COMMIT_EVERY_S = 0, 1, 0
+    scorer.SAVE_AFTER_S, scorer.SAVE_ALL_IN_S, scorer.SAVES_AT_ONCE, agent.COMMIT_EVERY_S = 0, 0.001, 1, 0
 
 
 def _acks_early():

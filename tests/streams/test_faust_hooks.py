@@ -1,13 +1,17 @@
 """If one of these fails, Faust or aiokafka has moved something that faust_hooks.py overrides or reads."""
 
+import asyncio
 import inspect
 
 import faust
 import pytest
-from aiokafka import AIOKafkaConsumer, ConsumerRecord
+from aiokafka import AIOKafkaConsumer, ConsumerRecord, TopicPartition
 from aiokafka.consumer import fetcher
 from aiokafka.consumer.group_coordinator import GroupCoordinator
-from aiokafka.consumer.subscription_state import TopicPartitionState
+from aiokafka.consumer.subscription_state import Assignment, TopicPartitionState
+from aiokafka.errors import CorruptRecordException
+from aiokafka.record.default_records import DefaultRecordBatchBuilder
+from aiokafka.record.memory_records import MemoryRecords
 from faust.transport.drivers import aiokafka as driver
 
 from periop.streams import faust_hooks
@@ -26,6 +30,11 @@ from periop.streams import faust_hooks
         (AIOKafkaConsumer.start, "self._coordinator ="),
         (AIOKafkaConsumer.__init__, "self._subscription ="),
         (AIOKafkaConsumer.__init__, "self._client ="),
+        (
+            faust.tables.TableManager.on_start,
+            "await self._update_channels()\n            await self.recovery.start()",
+        ),
+        (fetcher.Fetcher._proc_fetch_request, "self._records[tp] = FetchResult("),
         (GroupCoordinator, "def check_errors("),
         (TopicPartitionState.__init__, "self._position ="),
         (TopicPartitionState.__init__, "self.lso ="),
@@ -38,3 +47,31 @@ def test_private_hooks_are_where_we_expect(caller, uses):
 def test_our_record_has_the_fields_of_aiokafkas():
     assert faust_hooks._Record.__struct_fields__ == tuple(ConsumerRecord.__dataclass_fields__)
     assert "return ConsumerRecord(" in inspect.getsource(fetcher.PartitionRecords)
+
+
+def batch(first, values):
+    builder = DefaultRecordBatchBuilder(2, 0, 0, -1, -1, -1, 2**20)
+    for i, value in enumerate(values):
+        builder.append(i, 1_000 + i, value and b"key", value, [("name", b"text")] * (i % 2))
+    return first.to_bytes(8) + bytes(builder.build()[8:])
+
+
+def drained(kind, data, position):
+    tp = TopicPartition("topic", 3)
+    assignment = Assignment([tp])
+    assignment.state_value(tp).seek(position)
+    records = fetcher.PartitionRecords(tp, MemoryRecords(data), [], position, None, None, True, 1)
+    result = kind(tp, assignment=assignment, partition_records=records, backoff=0)
+    return result.getall(), assignment.state_value(tp).position, result.has_more()
+
+
+@pytest.mark.parametrize("position", [10, 12, 13])
+def test_a_fetch_drains_as_it_does_in_aiokafka(position):
+    async def both():
+        data = batch(10, [b"a", None, b""]) + batch(20, [b"b", b"c"]) + batch(22, [b"cut short"])[:-3]
+        ours, theirs = (drained(kind, data, position) for kind in faust_hooks._FetchResult.__mro__[:2])
+        assert ours == theirs and ours[1] == 22
+        with pytest.raises(CorruptRecordException):
+            drained(faust_hooks._FetchResult, batch(13, [b"value"]).replace(b"value", b"vAlue"), position)
+
+    asyncio.run(both())

@@ -29,19 +29,13 @@ def refuse(_record, fault):
 
 def decode(messages):
     parts = defaultdict(list)
-    batches = defaultdict(list)
-    for message in messages:
-        batches[message.topic, message.partition].append(message)
-    for (topic, partition), batch in batches.items():
-        if topic == names.his:
-            for message in batch:
-                parts[message.key.decode()].append(
-                    (job.fact(topic, partition, message.offset, message.value),)
-                )
-        else:
-            run = read_vitals(batch, cluster.framing, job.FOREVER, job.KEY, refuse)
-            for name, (rows, _) in by_operation([run]).items():
-                parts[name] += interleave(topic, rows, (), ())
+    if vitals := [message for message in messages if message.topic == names.vitals]:
+        run = read_vitals(vitals, cluster.framing, job.FOREVER, job.KEY, refuse)
+        for name, (rows, _) in by_operation([run]).items():
+            parts[name] += interleave(names.vitals, rows, (), ())
+    for m in messages if len(vitals) < len(messages) else ():
+        if m.topic == names.his:
+            parts[m.key.decode()].append((job.fact(m.topic, m.partition, m.offset, m.value),))
     return [(name, (name, some)) for name, some in parts.items()]
 
 
