@@ -34,6 +34,7 @@ def decode(message: bytes, kind: type[R]) -> R:
             )
         raise InvalidInput("wrong-record", f"the message is not a {kind.__name__}")
     try:
-        return _DECODERS[kind](message[4:])  # type: ignore[return-value]
+        record: R = _DECODERS[kind](message[4:])
     except (DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise InvalidInput("corrupt", f"the body is not a valid {kind.__name__}") from error
+    return record

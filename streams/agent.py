@@ -3,14 +3,13 @@
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterable, Collection
-from typing import Any, NamedTuple, Protocol, runtime_checkable
+from collections.abc import AsyncIterable, Callable, Collection
+from typing import Any, NamedTuple, Protocol, TypeVar, runtime_checkable
 
 from aiokafka import ConsumerRecord, TopicPartition
 
-from ..schemas import internal
 from ..schemas.dead_letters import DeadLetter
-from ..schemas.record import SECOND, InvalidInput
+from ..schemas.record import SECOND, InvalidInput, Record
 from . import metrics
 from .changelog import Changelog
 from .cluster import Cluster
@@ -18,6 +17,8 @@ from .faust_hooks import App, Fetch, Poll
 from .publisher import Message, Publisher
 
 log = logging.getLogger(__name__)
+
+R = TypeVar("R", bound=Record)
 
 COMMIT_EVERY_S = 0.5
 
@@ -30,10 +31,10 @@ class Arrived(NamedTuple):
     """The broker has more, or has not yet said."""
 
 
-def read_internal(record: ConsumerRecord, kind: type[internal.R]) -> internal.R | None:
+def read_own(record: ConsumerRecord, kind: type[R], decode: Callable[[bytes, type[R]], R]) -> R | None:
     """None if someone else wrote it to periop's own topic. The sink makes that a dead letter."""
     try:
-        return internal.decode(record.value or b"", kind)
+        return decode(record.value or b"", kind)
     except InvalidInput as fault:
         if fault.reason != "unknown-schema":
             return None

@@ -48,6 +48,8 @@ class _Record(msgspec.Struct, gc=False):
 class _FetchResult(fetcher.FetchResult):  # type: ignore[misc]
     """aiokafka passes each record through four Python calls. A fetch with nothing to skip needs none."""
 
+    _partition_records: Any
+
     def getall(self, max_records: int | None = None) -> list[ConsumerRecord]:
         tp, source = self._topic_partition, self._partition_records
         if (

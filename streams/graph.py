@@ -16,7 +16,7 @@ from ..models.model import MAX_GRAPH_NODES, GraphModel, Model
 from ..schemas import wire
 from ..schemas.outputs import GraphNode
 from .admin import patiently, read_to_end, reader
-from .agent import read_internal
+from .agent import read_own
 from .cluster import Cluster
 from .publisher import Message, Publisher
 
@@ -97,7 +97,7 @@ class GraphFollower:
     def _take(self, records: Sequence[ConsumerRecord]) -> None:
         added: dict[str, list[tuple[int, GraphNode]]] = defaultdict(list)
         for record in records:
-            if (node := read_internal(record, GraphNode)) and node.bundle in self._models:
+            if (node := read_own(record, GraphNode, wire.decode)) and node.bundle in self._models:
                 added[node.bundle].append((record.offset, node))
                 self._offsets[node.bundle][record.key] = record.offset
         deleted = [record.key for record in records if not record.value]

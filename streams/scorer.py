@@ -13,14 +13,14 @@ from typing import NamedTuple
 import msgspec
 from aiokafka import ConsumerRecord, TopicPartition
 
-from ..schemas import wire
+from ..schemas import internal, wire
 from ..schemas.journal import JournalEntry, Journalled
 from ..schemas.outputs import AlertEvent, GraphNode, Notice, Output, RiskEvent, SetupEvent
 from ..schemas.record import SECOND
 from . import metrics
 from .admin import read_to_end
 from .admission import without_room
-from .agent import Agent, Arrived, read_internal
+from .agent import Agent, Arrived, read_own
 from .changelog import Changelog, Snapshot
 from .cluster import Cluster
 from .engine import Engine, Setup
@@ -120,7 +120,7 @@ class Scorer:
 
     def _read(self, tp: TopicPartition, record: ConsumerRecord, now_s: float) -> Journalled | None:
         self._reached[tp] = record.offset
-        if (entry := read_internal(record, JournalEntry)) is None:
+        if (entry := read_own(record, JournalEntry, internal.decode)) is None:
             return None
         name = entry.operation_id
         if name in self._gone and record.offset <= self._gone[name].offset:

@@ -53,4 +53,4 @@ def resent_cuffs(times: Times, values: Values) -> NDArray[np.intp]:
         index = unseen.nonzero()[0]
         later, earlier = index[1:], index[:-1]
         unseen[later] = (cuff[later] != cuff[earlier]) | (times[later] - times[earlier] >= CUFF_RESEND)
-    return with_cuff[~np.logical_or.reduce(fresh)[with_cuff]]
+    return with_cuff.compress(~np.logical_or.reduce(fresh)[with_cuff])

@@ -80,7 +80,7 @@ def _coverage(spec: InputSpec, bins: Floats, elapsed: int) -> tuple[list[bool], 
         return (never := [False] * len(spec.channels)), never, not spec.min_bins
     present, either = bins == bins, np.logical_or.reduce
     fresh_from = max(ceil((elapsed - spec.stale_after_s * SECOND + 1) / spec.bin_ms) - 1, 0)
-    read = np.count_nonzero(either(present.take(spec.monitor_columns, 1), 1))
+    read = int(np.count_nonzero(either(present.take(spec.monitor_columns, 1), 1)))
     return either(present).tolist(), either(present[fresh_from:]).tolist(), read >= spec.min_bins
 
 

@@ -14,7 +14,7 @@ from ...schemas import internal
 from ...schemas.dead_letters import DeadLetter
 from ...schemas.unmatched import Unmatched
 from ..admin import patiently, reader
-from ..agent import Arrived, read_internal
+from ..agent import Arrived, read_own
 from ..changelog import Changelog, Snapshot
 from ..cluster import Cluster
 from ..publisher import Message, Publisher, input_message
@@ -87,7 +87,7 @@ class Matching:
 
     def _fold(self, matcher: Matcher, record: ConsumerRecord) -> Matched:
         self._unsaved_bytes += len(record.value or b"")
-        if (unmatched := read_internal(record, Unmatched)) is None:
+        if (unmatched := read_own(record, Unmatched, internal.decode)) is None:
             why = "only periop's sequencer may write to this topic"
             return Matched([], [Refusal(self._log.topic, 0, record.offset, "wrong-record", why, None)])
         return matcher.fold(record.offset, unmatched)
