@@ -46,7 +46,7 @@ def resent_cuffs(times: Times, values: Values) -> NDArray[np.intp]:
     """The samples whose every cuff value is the one that its channel last had, moments ago."""
     cuffs = values[:CUFF_CHANNELS]
     fresh = cuffs == cuffs
-    with_cuff = np.logical_or.reduce(fresh).nonzero()[0]
+    with_cuff: NDArray[np.intp] = np.logical_or.reduce(fresh).nonzero()[0]
     if len(with_cuff) < 2:
         return with_cuff[:0]
     for cuff, unseen in zip(cuffs, fresh, strict=True):
