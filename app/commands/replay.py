@@ -37,7 +37,7 @@ def replay(
     publish: Annotated[
         bool, Option("--publish", help="Send the inputs to Kafka, as new operations on separate topics.")
     ] = False,
-    speed: Annotated[str, Option(help="With --publish: times real time, or max.")] = "1",
+    speed: Annotated[str | None, Option(help="With --publish: times real time, or max. Default: 1.")] = None,
     to_prefix: Annotated[
         str | None, Option(help="With --publish: the topics' prefix. Default: the live one and -replay.")
     ] = None,
@@ -64,6 +64,8 @@ def replay(
         raise BadParameter("--verify follows the recorded policy and writes nothing: drop --policy and --out")
     if publish and (verify or model or policy or out):
         raise BadParameter("--publish only sends inputs: give bundles and a policy to `periop run` instead")
+    if (speed or to_prefix) and not publish:
+        raise BadParameter("--speed and --to-prefix are for sending to Kafka: add --publish")
     settings = Settings.load(settings_file, database=database, broker=broker)
     bundles = [Bundle.read(path) for path in model or ()]
     source = Source(settings.database_url(), bundles)
@@ -74,9 +76,9 @@ def replay(
         from ...evaluation.replay.publish import replay_cluster, republish
         from ...feeds.stream import parse_speed
 
-        cluster = replay_cluster(settings.cluster(), to_prefix)
+        cluster, pace = replay_cluster(settings.cluster(), to_prefix), parse_speed(speed or "1")
         with progress_bar("publishing", len(ids)) as progress:
-            sent = asyncio.run(republish(source.archive, rows, cluster, parse_speed(speed), progress))
+            sent = asyncio.run(republish(source.archive, rows, cluster, pace, progress))
         summary = f"published {sent.records:,} records of {sent.operations:,} operations to {sent.prefix}.*"
         print(json.dumps(sent._asdict()) if as_json else summary)
         return
@@ -85,11 +87,15 @@ def replay(
         with progress_bar("verifying", len(ids)) as progress:
             verdict = compare(source, ids, processes, progress)
         print(json.dumps(verdict.figures()) if as_json else _verdict_text(verdict))
-        raise Exit(not verdict.passed)
+        raise Exit(not verdict.verified)
 
     rules = read_toml(policy, AlertPolicy) if policy else None
     identities = (bundle.identity for bundle in bundles)
     setups = trial.side_by_side(identities, settings.engine_settings(), rules or AlertPolicy())
+    if not setups:
+        trial.require_recorded(source, ids)
+    if out:
+        out.parent.mkdir(parents=True, exist_ok=True)
     with progress_bar("replaying", len(ids)) as progress, out.open("wb") if out else nullcontext() as file:
         tally = trial.replay(source, ids, setups, rules, file, processes, progress)
     print(json.dumps(tally.figures()) if as_json else _tally_text(tally))
@@ -125,6 +131,8 @@ def _verdict_text(verdict: "Verdict") -> str:
         lines.append(
             f"{verdict.never_scored:,} operations were never scored live: there is nothing to compare"
         )
+    if not verdict.compared:
+        lines.append("not verified: no event was compared")
     return "\n".join(lines)
 
 

@@ -26,7 +26,7 @@ def spread(
     job: Job[T], operation_ids: Sequence[str], processes: int | None = None, progress: Progress | None = None
 ) -> Iterator[T]:
     """The job's result for each chunk of operations, in order. Each process gets one copy of the job."""
-    chunks = [operation_ids[first : first + CHUNK] for first in range(0, len(operation_ids), CHUNK)]
+    chunks = chunked(operation_ids)
     processes = min(processes or min(_cores(), len(chunks) // _CHUNKS_PER_PROCESS), len(chunks))
     if processes > 1:
         results = _in_processes(job, chunks, processes)
@@ -36,6 +36,10 @@ def spread(
         if progress:
             progress(len(chunk))
         yield result
+
+
+def chunked(operation_ids: Sequence[str]) -> list[Sequence[str]]:
+    return [operation_ids[first : first + CHUNK] for first in range(0, len(operation_ids), CHUNK)]
 
 
 def _cores() -> int:

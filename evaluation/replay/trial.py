@@ -13,7 +13,7 @@ from ...schemas.outputs import MONITOR, AlertEvent, AlertState, Output, RiskEven
 from ...schemas.record import InvalidInput
 from ...streams.engine import AlertPolicy, EngineSettings, Setup
 from .lineage import Change, follow, lineages, missing_bundles, recorded
-from .pool import Progress, spread
+from .pool import Progress, chunked, spread
 from .source import Source
 
 COUNTS = ("scores", "without_score", "alerts", "operations_alerted")
@@ -57,6 +57,16 @@ def side_by_side(
             lanes.append(lane := {})
         lane[identity.outcome] = identity.digest
     return [Setup(tuple(lane.values()), (), settings, policy) for lane in lanes]
+
+
+def require_recorded(source: Source, operation_ids: Sequence[str]) -> None:
+    """Replaying nothing must not pass for a run that raised no alert."""
+    if not any(any(recorded(source, chunk).values()) for chunk in chunked(operation_ids)):
+        raise InvalidInput(
+            "bad-setting",
+            f"none of the {len(operation_ids):,} operations was scored live, so no bundle is on record: "
+            "name one with --model",
+        )
 
 
 def replay(

@@ -76,6 +76,11 @@ class Verdict:
     def passed(self) -> bool:
         return not self.mismatched and not self.missing_bundles
 
+    @property
+    def verified(self) -> bool:
+        """Finding no fault shows nothing unless something was compared."""
+        return self.passed and self.compared > 0
+
     def add(self, other: "Verdict") -> None:
         self.operations += other.operations
         self.never_scored += other.never_scored
@@ -88,6 +93,7 @@ class Verdict:
 
     def figures(self) -> dict[str, Any]:
         return {
+            "verified": self.verified,
             "operations": self.operations,
             "never_scored": self.never_scored,
             "compared": self.compared,

@@ -68,7 +68,7 @@ def compared(site):
 
 
 def replayed(site, *more):
-    out = site.folder / "events.jsonl"
+    out = site.folder / "replayed" / "events.jsonl"
     periop("replay", "--model", site.trees, "--since", site.cut, "--out", out, *site.database, *more)
     return lines(out)
 
@@ -248,6 +248,18 @@ def test_replay_runs_two_bundles_for_one_outcome_each_with_its_own_alerts(site, 
     assert Counter({b["digest"]: b["alerts"] for b in found["bundles"]}) == {
         b["digest"]: b["alerts"]["as_set"]["alerts"] for b in compared.report["bundles"]
     }
+
+
+def test_a_replay_of_nothing_is_not_a_success(site, tmp_path):
+    found = periop("replay", "--verify", "--since", site.cut, *site.database, "--json", status=1)
+    assert (found["verified"], found["compared"], found["never_scored"]) == (False, 0, UNSEEN)
+    assert "not verified" in periop("replay", "--verify", *site.database, status=1)
+    earlier = tmp_path / "events.jsonl"
+    earlier.write_text("kept")
+    with pytest.raises(InvalidInput, match="name one with --model"):
+        periop("replay", "--out", earlier, *site.database)
+    assert earlier.read_text() == "kept"
+    assert "add --publish" in periop("replay", "--speed", 60, *site.database, status=2)
 
 
 def test_drift_sees_a_shift_and_a_gap_but_not_a_fresh_sample():

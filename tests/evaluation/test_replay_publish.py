@@ -1,7 +1,8 @@
 """`periop replay --publish`, onto Apache Kafka."""
 
 import asyncio
-from dataclasses import replace
+import uuid
+from dataclasses import astuple, replace
 
 import pytest
 
@@ -15,6 +16,7 @@ from periop.schemas.record import InvalidInput
 from periop.schemas.vitals import CHANNELS
 from periop.storage.archive import Archive
 from periop.storage.writes import Batch
+from periop.streams.admin import admin_client
 from periop.streams.cluster import Cluster
 from periop.streams.engine import Engine
 from periop.streams.packing import Recording
@@ -77,6 +79,20 @@ def test_late_inputs_stay_late_and_replaced_samples_stay_away(archive, cluster):
         (minute(1), 90, None),
     ]
     assert entered.known_at - done.shift_ms == minute(4)
+
+
+def test_new_topics_are_not_written_to_before_they_have_leaders(archive, broker, caplog):
+    archive.write(Batch().extend(numbered([facts(step("IN_ROOM", 0)), vitals(0, 2, 60, heart_rate=60)])))
+    fresh = Cluster(broker, f"test-{uuid.uuid4().hex[:8]}")
+
+    async def publish_and_delete():
+        done = await republish(archive, archive.operations(), fresh, float("inf"), lambda _: None)
+        async with admin_client(fresh) as admin:
+            await admin.delete_topics(list(astuple(fresh.topics)))
+        return done
+
+    assert asyncio.run(publish_and_delete()).records == 3
+    assert caplog.messages == []
 
 
 def test_the_live_topics_are_never_the_target():

@@ -161,7 +161,7 @@ def test_operations_from_another_revision_of_the_engine_are_counted(check, monke
 
 def test_imported_operations_have_nothing_to_compare(check):
     verdict = check(journal() + journal("imported"), Engine([OLD]).fold(journal()))
-    assert (verdict.passed, verdict.operations, verdict.never_scored) == (True, 1, 1)
+    assert (verdict.verified, verdict.operations, verdict.never_scored) == (True, 1, 1)
 
 
 def just_now():
