@@ -6,6 +6,7 @@ from typing import Any
 import msgspec
 import numpy as np
 from numpy.typing import ArrayLike
+from scipy import special
 
 from .inputs import Floats
 
@@ -18,12 +19,12 @@ _EDGE = 1e-9
 
 
 def logit(probabilities: ArrayLike) -> Floats:
-    inside = np.clip(np.asarray(probabilities, np.float64), _EDGE, 1 - _EDGE)
-    return np.log(inside / (1 - inside))
+    """Finite, even for a certainty."""
+    return np.asarray(special.logit(np.clip(np.asarray(probabilities, np.float64), _EDGE, 1 - _EDGE)))
 
 
 def sigmoid(log_odds: ArrayLike) -> Floats:
-    return np.exp(-np.logaddexp(0, -np.asarray(log_odds, np.float64)))
+    return np.asarray(special.expit(np.asarray(log_odds, np.float64)))
 
 
 def logistic_fit(

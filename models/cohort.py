@@ -1,5 +1,6 @@
 """What a method is trained on, how it is split, and what the method hands back."""
 
+import os
 from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -22,6 +23,12 @@ Progress = Callable[[str, int, int], None]
 
 def quietly(task: str, done: int, total: int) -> None:
     """Progress that nobody watches."""
+
+
+def cores() -> int:
+    """How many to work on side by side: `OMP_NUM_THREADS`, or else those that this process may use."""
+    usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return int(os.environ.get("OMP_NUM_THREADS") or usable)
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,6 +74,9 @@ class Cohort:
 
     def take(self, indices: Iterable[int]) -> "Cohort":
         return replace(self, cases=[self.cases[index] for index in indices])
+
+    def plus(self, other: "Cohort | None") -> "Cohort":
+        return replace(self, cases=[*self.cases, *(other.cases if other else ())])
 
     def without(self, patients: Container[str]) -> "Cohort":
         return replace(self, cases=[case for case in self.cases if case.patient not in patients])

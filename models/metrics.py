@@ -5,6 +5,7 @@ from math import isfinite, nan
 from typing import NamedTuple
 
 import numpy as np
+from msgspec import Struct
 from numpy.typing import ArrayLike
 from scipy.special import chdtrc
 
@@ -15,6 +16,18 @@ Metric = Callable[[ArrayLike, ArrayLike], float]
 """Of labels and probabilities."""
 
 HL_GROUPS = 10
+
+
+class Estimate(Struct):
+    """With its 95% interval. What the data cannot support is NaN, which is null in JSON."""
+
+    value: float
+    low: float
+    high: float
+
+    @property
+    def excludes_zero(self) -> bool:
+        return self.low > 0 or self.high < 0
 
 
 class HosmerLemeshow(NamedTuple):
@@ -69,6 +82,11 @@ def brier(labels: ArrayLike, probabilities: ArrayLike) -> float:
     return _ratio(errors @ errors, len(errors))
 
 
+def log_losses(labels: Floats, log_odds: Floats) -> Floats:
+    """One for each row."""
+    return np.logaddexp(0, log_odds) - labels * log_odds
+
+
 def risk_groups(labels: ArrayLike, probabilities: ArrayLike, groups: int = HL_GROUPS) -> list[Group]:
     """Cut at the quantiles of risk. Equal risks stay together, so the order of rows cannot matter."""
     risks = _floats(probabilities)
@@ -94,7 +112,7 @@ def calibration_slope(labels: ArrayLike, probabilities: ArrayLike) -> float:
     outcomes, log_odds = _floats(labels), logit(probabilities)
     if len(np.unique(outcomes)) < 2 or np.ptp(log_odds) == 0:
         return nan
-    return float(logistic_fit(np.column_stack([log_odds, np.ones(len(log_odds))]), outcomes)[0])
+    return float(logistic_fit(np.array([log_odds, np.ones(len(log_odds))]).T, outcomes)[0])
 
 
 def observed_to_expected(labels: ArrayLike, probabilities: ArrayLike) -> float:
@@ -161,6 +179,15 @@ def bootstrap(
     columns = (column.compressed() for column in values.reshape(draws, -1).T)
     bounds = [np.quantile(column, [0.025, 0.975]) if len(column) else [nan, nan] for column in columns]
     return np.array(bounds).T.reshape(2, *values.shape[1:])
+
+
+def estimate_table(
+    statistic: Callable[[np.ndarray], ArrayLike], patients: Sequence[Hashable], draws: int
+) -> list[list[Estimate]]:
+    """Of a statistic that gives a row of figures for each model, all on the same draws."""
+    values = np.asarray(statistic(np.arange(len(patients))), np.float64)
+    table = np.stack([values, *bootstrap(statistic, patients, draws=draws)], axis=-1).tolist()
+    return [[Estimate(*cell) for cell in row] for row in table]
 
 
 def intervals(

@@ -10,6 +10,8 @@ from typing import Any, TypeVar
 
 from threadpoolctl import threadpool_limits
 
+from ...models.cohort import cores
+
 T = TypeVar("T")
 Job = Callable[[Sequence[str]], T]
 Progress = Callable[[int], None]
@@ -27,7 +29,7 @@ def spread(
 ) -> Iterator[T]:
     """The job's result for each chunk of operations, in order. Each process gets one copy of the job."""
     chunks = chunked(operation_ids)
-    processes = min(processes or min(_cores(), len(chunks) // _CHUNKS_PER_PROCESS), len(chunks))
+    processes = min(processes or min(cores(), len(chunks) // _CHUNKS_PER_PROCESS), len(chunks))
     if processes > 1:
         results = _in_processes(job, chunks, processes)
     else:
@@ -40,10 +42,6 @@ def spread(
 
 def chunked(operation_ids: Sequence[str]) -> list[Sequence[str]]:
     return [operation_ids[first : first + CHUNK] for first in range(0, len(operation_ids), CHUNK)]
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _in_processes(job: Job[T], chunks: list[Sequence[str]], processes: int) -> Iterator[T]:

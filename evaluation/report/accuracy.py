@@ -6,9 +6,11 @@ from math import nan
 
 import msgspec
 import numpy as np
+from scipy.stats import binomtest
 
 from ...models import metrics
 from ...models.inputs import Floats
+from ...models.metrics import Estimate
 from .sample import Sample
 
 _METRICS = {
@@ -21,18 +23,6 @@ _METRICS = {
 FIGURES = (*_METRICS, *metrics.AtThreshold._fields, "net_benefit")
 _STEPS_MIN = (5, 10, 15, 20, 30, 60, 120, 180, 240, 360, 720, 1_440)
 _MOST_STEPS = 10
-
-
-class Estimate(msgspec.Struct):
-    """With its 95% interval. What the data cannot support is NaN, which is null in JSON."""
-
-    value: float
-    low: float
-    high: float
-
-    @property
-    def excludes_zero(self) -> bool:
-        return self.low > 0 or self.high < 0
 
 
 class RiskGroup(msgspec.Struct):
@@ -64,9 +54,8 @@ def estimates(
     draws: int,
 ) -> dict[str, Estimate]:
     """`statistic` gives one value for each name, from the rows that it is given."""
-    values = statistic(np.arange(len(patients)))
-    low, high = metrics.bootstrap(statistic, patients, draws=draws).tolist()
-    return {name: Estimate(float(v), a, b) for name, v, a, b in zip(names, values, low, high, strict=True)}
+    (row,) = metrics.estimate_table(lambda rows: [statistic(rows)], patients, draws)
+    return dict(zip(names, row, strict=True))
 
 
 def net_benefit(labels: Floats, risks: Floats, threshold: float) -> float:
@@ -94,9 +83,8 @@ def overall(sample: Sample, draws: int) -> tuple[list[dict[str, Estimate]], list
         ]
         return np.array([*own, *(own[second] - own[first] for first, second in pairs)])
 
-    bounds = metrics.bootstrap(statistic, sample.patients, draws=draws)
-    table = np.stack([statistic(np.arange(len(sample.labels))), *bounds], axis=-1).tolist()
-    found = [{name: Estimate(*cell) for name, cell in zip(FIGURES, row, strict=True)} for row in table]
+    table = metrics.estimate_table(statistic, sample.patients, draws)
+    found = [dict(zip(FIGURES, row, strict=True)) for row in table]
     names, count = sample.names, len(sample.names)
     differences = zip(pairs, found[count:], strict=True)
     return found[:count], [Difference(names[a], names[b], figures) for (a, b), figures in differences]
@@ -104,11 +92,10 @@ def overall(sample: Sample, draws: int) -> tuple[list[dict[str, Estimate]], list
 
 def calibration_curve(labels: Floats, risks: Floats) -> list[RiskGroup]:
     """Hosmer and Lemeshow's groups, each with a Wilson interval."""
-    groups, z = [], 1.959964
+    groups = []
     for size, events, expected in metrics.risk_groups(labels, risks):
-        centre = (events + z**2 / 2) / (size + z**2)
-        half = z * (events * (size - events) / size + z**2 / 4) ** 0.5 / (size + z**2)
-        groups.append(RiskGroup(size, expected / size, Estimate(events / size, centre - half, centre + half)))
+        low, high = binomtest(round(events), size).proportion_ci(method="wilson")
+        groups.append(RiskGroup(size, expected / size, Estimate(events / size, float(low), float(high))))
     return groups
 
 

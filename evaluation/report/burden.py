@@ -9,9 +9,10 @@ import msgspec
 import numpy as np
 
 from ...models.inputs import Floats
+from ...models.metrics import Estimate
 from ...schemas.record import InvalidInput
 from ...storage.archive import OperationRow
-from .accuracy import Estimate, estimates
+from .accuracy import estimates
 from .sample import Sample, operations_per_theatre_day
 from .sweep import THRESHOLDS
 

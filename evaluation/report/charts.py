@@ -9,8 +9,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, NullFormatter, StrMethodFormatter
 
-from ...models.metrics import curve
-from .accuracy import Estimate, net_benefit
+from ...models.metrics import Estimate, curve
+from .accuracy import net_benefit
 from .drawing import GREY, HALF, THIRD, WHOLE, Chart, chart, colour, percent
 from .findings import Report
 from .sample import Sample

@@ -6,12 +6,13 @@ import msgspec
 import numpy as np
 
 from ...models import metrics
+from ...models.metrics import Estimate
 from ...schemas.outputs import Outcome, Provenance
 from ...schemas.record import InvalidInput
 from ...streams.engine.policy import Levels
 from ..drift import SCORE, Drift, drift, input_names
 from ..labels import LabelRule
-from .accuracy import Difference, Estimate, RiskGroup, Stage, calibration_curve, over_time, overall
+from .accuracy import Difference, RiskGroup, Stage, calibration_curve, over_time, overall
 from .burden import Budget, Burden, burden
 from .groups import Cell, Month, months, subgroups
 from .sample import Coverage, Sample, label_rule

@@ -9,9 +9,10 @@ import numpy as np
 
 from ...models import metrics
 from ...models.inputs import Facts
+from ...models.metrics import Estimate
 from ...schemas.his import Urgency
 from ...schemas.record import as_datetime
-from .accuracy import Estimate, estimates
+from .accuracy import estimates
 from .sample import Sample
 
 MOST_PROCEDURES = 12

@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from math import isnan
 
+from ...models.metrics import Estimate
 from ...models.roster import Roster
 from ...schemas.outputs import Provenance
 from ...schemas.record import as_datetime
 from ..drift import SCORE
-from .accuracy import Estimate
 from .burden import Budget
 from .findings import HEADLINE, Judged, Report
 from .sample import Sample

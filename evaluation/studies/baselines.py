@@ -17,7 +17,7 @@ from sklearn.tree import DecisionTreeClassifier
 from ...models.calibration import Calibration, logit
 from ...models.gbdt.rows import Rows
 from ...models.inputs import Floats
-from ...models.metrics import best_threshold
+from ...models.metrics import best_threshold, log_losses
 
 INNER_FOLDS = 3
 
@@ -103,8 +103,7 @@ def baseline(name: str, train: Rows, test: Rows, seed: int, setting: float | Non
             scores[fold.test] = _scores(fitted(setting, rows.take(fold.train)), rows.values[fold.test])
         calibration = Calibration.fit(scores, rows.labels, weights=rows.weights)
         risks = calibration(scores)
-        loss = -np.log(np.where(rows.labels > 0, risks, 1 - risks) + 1e-12) @ rows.weights
-        return float(loss), setting, calibration, risks
+        return float(log_losses(rows.labels, logit(risks)) @ rows.weights), setting, calibration, risks
 
     _, setting, calibration, risks = min(
         map(tried, grid if setting is None else [setting]), key=lambda trial: trial[0]

@@ -22,7 +22,7 @@ from ...schemas.outputs import Provenance
 from ...schemas.units import plain_name
 from . import baselines
 from .doseformer_variants import DOSEFORMER, DOSEGUIDE, Variant, variants
-from .tables import Cell, Estimate, StudyTable
+from .tables import Cell, StudyTable, ranking_cells
 
 FOLDS = 10
 
@@ -51,7 +51,7 @@ def study(
     figures: Path | None = None,
 ) -> list[StudyTable]:
     """By 10-fold cross-validation or, with `test`, by training on all of the cohort and testing on that."""
-    both = Cohort(cohort.outcome, cohort.spec, [*cohort.cases, *(test.cases if test else ())])
+    both = cohort.plus(test)
     own, others = np.split(np.arange(len(both)), [len(cohort)])
     folds = [Split(own, others)] if test else cohort.folds(FOLDS, seed)
     chosen, rows = Settings().updated(settings), Rows.of(both)
@@ -97,9 +97,7 @@ def _network(
     held_out, labels, each = [], [], []
     kind = partial(variant.trainer, network=variant.network)
     for trainer, left_out in trained_members(train, variant.settings, seed, epoch_done, kind=kind):
-        scored = trainer.log_odds(
-            Cohort(train.outcome, train.spec, [*train.take(left_out).cases, *test.cases])
-        )
+        scored = trainer.log_odds(train.take(left_out).plus(test))
         held_out += scored[: len(left_out)]
         labels.append(train.labels[left_out])
         each.append(scored[len(left_out) :])
@@ -112,15 +110,7 @@ def _network(
 def _table(title: str, results: Mapping[str, Sequence[Tested]], tested: Cohort) -> StudyTable:
     labels = tested.labels
     pooled = [np.concatenate([fold.last for fold in folds]) for folds in results.values()]
-
-    def ranking(rows: np.ndarray) -> Floats:
-        """[models, 3]"""
-        areas = np.array(
-            [[f(labels[rows], risks[rows]) for f in (metrics.auroc, metrics.auprc)] for risks in pooled]
-        )
-        return np.column_stack([areas, areas[:, 0] - areas[0, 0]])
-
-    estimates = np.stack([ranking(np.arange(len(labels))), *metrics.bootstrap(ranking, tested.patients)], -1)
+    rankings = ranking_cells(tested, pooled, draws=500)
     by_fold = np.array(
         [[_figures(fold) for fold in folds] for folds in results.values()]
     )  # [models, folds, 5]
@@ -128,14 +118,7 @@ def _table(title: str, results: Mapping[str, Sequence[Tested]], tested: Cohort) 
     several = by_fold.shape[1] > 1
     rows = []
     for place, (name, folds) in enumerate(results.items()):
-        auroc, auprc, gap = (Estimate(*three) for three in estimates[place].tolist())
-        row: list[Cell | Estimate] = [
-            name,
-            *map(_spread, by_fold[place].T[:4]),
-            auroc,
-            auprc,
-            gap if place else None,
-        ]
+        row: list[Cell] = [name, *map(_spread, by_fold[place].T[:4]), *rankings[place]]
         if several:
             tests = map(paired_p, (by_fold[place] - by_fold[0]).T[[0, 4]])
             row += [p if p == p else None for p in tests]

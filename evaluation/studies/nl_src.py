@@ -16,7 +16,7 @@ from ...models.gbdt.settings import GbdtSettings, Scheme
 from ...models.inputs import Floats
 from ...schemas.record import InvalidInput
 from . import baselines, reference_scores
-from .tables import Cell, Estimate, StudyTable
+from .tables import StudyTable, ranking_cells
 
 MODES = ("10-fold", "6-fold", "2:1", "1:2")
 BASELINES = ("logistic regression", "SVM", "CART", "random forest", "XGBoost")
@@ -46,7 +46,7 @@ def study(
     progress: Progress = quietly,
 ) -> Findings:
     """Without `modes`, all that the data allow. With `test`, train on all of the cohort and test on that."""
-    both = Cohort(cohort.outcome, cohort.spec, [*cohort.cases, *(test.cases if test else ())])
+    both = cohort.plus(test)
     rows, own = Rows.of(both, settings.last_weight), np.arange(len(cohort))
     plans, tables = [], []
     if test:
@@ -132,23 +132,11 @@ def _reference_scores(cohort: Cohort, fold: Split) -> dict[str, Floats]:
 
 
 def _results(scheme: str, tested: Cohort, pooled: Mapping[str, Floats]) -> StudyTable:
-    labels = tested.labels
-
-    def ranking(rows: np.ndarray) -> Floats:
-        """[models, 3]"""
-        had = labels[rows]
-        areas = np.array(
-            [[metrics.auroc(had, p[rows]), metrics.auprc(had, p[rows])] for p in pooled.values()]
-        )
-        return np.column_stack([areas, areas[:, 0] - areas[0, 0]])
-
-    values = ranking(np.arange(len(labels)))
-    low, high = metrics.bootstrap(ranking, tested.patients, draws=200)
-    rows: list[tuple[Cell | Estimate, ...]] = []
-    for place, (name, risks) in enumerate(pooled.items()):
-        auroc, auprc, gap = map(Estimate, values[place].tolist(), low[place].tolist(), high[place].tolist())
-        fit = metrics.brier(labels, risks), *metrics.hosmer_lemeshow(labels, risks)
-        rows.append((name, auroc, auprc, *fit, gap if place else None))
+    labels, rankings = tested.labels, ranking_cells(tested, list(pooled.values()), draws=200)
+    rows = [
+        (name, auroc, auprc, metrics.brier(labels, risks), *metrics.hosmer_lemeshow(labels, risks), gap)
+        for (name, risks), (auroc, auprc, gap) in zip(pooled.items(), rankings, strict=True)
+    ]
     note = f"{len(tested):,} operations and {labels.sum():,.0f} events. Intervals are 95%, by patient."
     if "XGBoost" not in pooled:
         note += f" {baselines.WITHOUT_XGBOOST}"

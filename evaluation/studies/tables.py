@@ -3,21 +3,20 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-Cell = str | int | float | None
+import msgspec
+import numpy as np
 
+from ...models.cohort import Cohort
+from ...models.inputs import Floats
+from ...models.metrics import Estimate, auprc, auroc, estimate_table
 
-class Estimate(NamedTuple):
-    """A figure with its 95% interval."""
-
-    value: float
-    low: float
-    high: float
+Cell = str | int | float | Estimate | None
 
 
 class StudyTable(NamedTuple):
     title: str
     columns: tuple[str, ...]
-    rows: Sequence[Sequence[Cell | Estimate]]
+    rows: Sequence[Sequence[Cell]]
     note: str = ""
 
     def markdown(self) -> str:
@@ -30,13 +29,25 @@ class StudyTable(NamedTuple):
         return {"title": self.title, "rows": rows, "note": self.note}
 
 
-def _plain(cell: Cell | Estimate) -> Any:
+def ranking_cells(tested: Cohort, models: Sequence[Floats], draws: int) -> list[list[Cell]]:
+    """For each model's probabilities: AUROC, AUPRC, and AUROC less the first model's."""
+
+    def statistic(rows: np.ndarray) -> Floats:
+        labels = tested.labels[rows]
+        areas = np.array([[auroc(labels, risks[rows]), auprc(labels, risks[rows])] for risks in models])
+        return np.column_stack([areas, areas[:, 0] - areas[0, 0]])
+
+    first, *others = estimate_table(statistic, tested.patients, draws)
+    return [[*first[:2], None], *(list[Cell](row) for row in others)]
+
+
+def _plain(cell: Cell) -> Any:
     if isinstance(cell, Estimate):
-        return {name: _plain(value) for name, value in cell._asdict().items()}
+        return {name: _plain(value) for name, value in msgspec.structs.asdict(cell).items()}
     return cell if cell == cell else None  # JSON has no NaN
 
 
-def _text(cell: Cell | Estimate) -> str:
+def _text(cell: Cell) -> str:
     if isinstance(cell, Estimate):
         return f"{cell.value:z.3f} ({cell.low:z.3f} to {cell.high:z.3f})"
     if isinstance(cell, str):

@@ -76,7 +76,7 @@ def refit(
     )
     if (chosen.shape, chosen.members) != (before.shape, before.members):
         raise InvalidInput(
-            "bad-config", "[doseformer] shape and members are the bundle's: leave them out with --from"
+            "bad-setting", "[doseformer] shape and members are the bundle's: leave them out with --from"
         )
     if chosen.refit == "fine-tune":
         return _trained(cohort, chosen, seed, progress, model.members)

@@ -47,7 +47,7 @@ class Settings(Struct, frozen=True, forbid_unknown_fields=True):
         try:
             return msgspec.convert({**msgspec.to_builtins(self), **table}, Settings)
         except msgspec.ValidationError as error:
-            raise InvalidInput("bad-config", f"[doseformer]: {error}") from error
+            raise InvalidInput("bad-setting", f"[doseformer]: {error}") from error
 
 
 class Stored(Struct, frozen=True, kw_only=True):

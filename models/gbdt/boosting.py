@@ -6,10 +6,9 @@ from typing import Any, NamedTuple
 import lightgbm
 import numpy as np
 from lightgbm import Booster
-from lightgbm.basic import LightGBMError
 
-from ...schemas.record import InvalidInput
 from ..inputs import Floats
+from ..metrics import log_losses
 from .rows import Rows
 from .settings import PARAMETERS, GbdtSettings, Value
 from .trees import never_zero
@@ -48,13 +47,8 @@ def cross_fit(
     options = _options(rows, parameters, seed)
     offset = log_odds(start, rows.values) if start else None
     folds = rows.folds(settings.inner_folds, seed)
-    try:
-        data = lightgbm.Dataset(
-            rows.values, rows.labels, weight=rows.weights, init_score=offset, params=options
-        )
-        boosters = [Booster(options, data.subset(fold.train.tolist())) for fold in folds]
-    except LightGBMError as error:
-        raise InvalidInput("bad-setting", f"[gbdt]: LightGBM refused a parameter: {error}") from None
+    data = lightgbm.Dataset(rows.values, rows.labels, weight=rows.weights, init_score=offset, params=options)
+    boosters = [Booster(options, data.subset(fold.train.tolist())) for fold in folds]
     held = [rows.values[fold.test] for fold in folds]
     scores = np.zeros(len(rows.labels)) if offset is None else offset.copy()
     stride = min(max(round(_STRIDE / parameters["learning_rate"]), 1), settings.max_trees)
@@ -103,7 +97,7 @@ def search(rows: Rows, settings: GbdtSettings, seed: int) -> dict[str, Value]:
 
 
 def _losses(rows: Rows, scores: Floats) -> Floats:
-    return (np.logaddexp(0, scores) - rows.labels * scores) * rows.weights
+    return log_losses(rows.labels, scores) * rows.weights
 
 
 def _options(rows: Rows, parameters: Parameters, seed: int) -> dict[str, Any]:
@@ -111,7 +105,7 @@ def _options(rows: Rows, parameters: Parameters, seed: int) -> dict[str, Any]:
         **parameters,
         "objective": "binary",
         "metric": "none",
-        "num_leaves": min(2 ** max(int(parameters["max_depth"]), 1), 64),
+        "num_leaves": min(2 ** int(parameters["max_depth"]), 64),
         "min_data_in_leaf": 10,
         "bagging_freq": 1,
         "monotone_constraints": [column.monotone for column in rows.columns],

@@ -1,7 +1,6 @@
 """Training and validation. Preparation, tuning, factor choice, calibration and threshold are one procedure,
 which runs afresh inside each validation fold."""
 
-import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -13,7 +12,7 @@ from lightgbm import Booster
 from ...schemas.record import InvalidInput
 from ..bundle import Bundle
 from ..calibration import Calibration
-from ..cohort import Cohort, Fitted, HeldOut, Progress, Split, quietly
+from ..cohort import Cohort, Fitted, HeldOut, Progress, Split, cores, quietly
 from ..inputs import Floats, InputSpec
 from ..metrics import best_threshold
 from .boosting import Parameters, cross_fit, grow, log_odds, search
@@ -24,6 +23,9 @@ from .trees import importance
 
 T = TypeVar("T")
 R = TypeVar("R")
+
+MAX_THREADS = 8
+"""Each holds its own copy of the rows."""
 
 
 class Trained(NamedTuple):
@@ -106,8 +108,7 @@ def each(work: Callable[[T], R], items: Sequence[T], task: str, progress: Progre
     """Side by side, one core each: LightGBM's own threads gain little here, and stall on a busy host."""
     results: list[R] = []
     progress(task, 0, len(items))
-    cores = int(os.environ.get("OMP_NUM_THREADS") or min(os.cpu_count() or 1, 8))
-    with ThreadPoolExecutor(cores) as pool:
+    with ThreadPoolExecutor(min(cores(), MAX_THREADS)) as pool:
         for result in pool.map(work, items):
             results.append(result)
             progress(task, len(results), len(items))
