@@ -5,12 +5,16 @@ from collections.abc import Mapping, Sequence
 import msgspec
 import numpy as np
 from numpy.typing import ArrayLike
+from scipy.stats import chi2_contingency
 
 from ..models.inputs import Floats, Inputs, InputSpec
 
 FILE = "spread.v1.json"
 SCORE = "score"
 """The name under which the scores' own spread is kept."""
+LARGE_PSI = 0.25
+FALSE_ALARM = 0.01
+"""The chance that any of a bundle's inputs is called drifted when none is."""
 
 _LEAST_SHARE = 0.001  # keeps an empty band's logarithm finite
 
@@ -39,6 +43,8 @@ class Drift(msgspec.Struct, frozen=True):
     name: str
     psi: float
     """The population stability index, with missing as a band of its own."""
+    large: bool
+    """It reaches `LARGE_PSI`, and by more than so few operations would reach it by chance."""
     training_mean: float | None
     mean: float | None
     training_missing: float
@@ -64,8 +70,8 @@ def spread_files(spec: InputSpec, lasts: Sequence[Inputs], scores: ArrayLike) ->
     return {FILE: msgspec.json.encode(spreads | {SCORE: Spread.of(scores)})}
 
 
-def drift(files: Mapping[str, bytes], columns: Mapping[str, Floats]) -> list[Drift]:
-    """The largest first. Empty if the bundle keeps no record of its training cohort."""
+def drift(files: Mapping[str, bytes], columns: Mapping[str, Floats], trained: int) -> list[Drift]:
+    """The largest first, against `trained` operations. Empty if the bundle keeps no record of those."""
     spreads = msgspec.json.decode(files.get(FILE, b"{}"), type=dict[str, Spread])
     found = []
     for name, values in columns.items():
@@ -73,5 +79,12 @@ def drift(files: Mapping[str, bytes], columns: Mapping[str, Floats]) -> list[Dri
             now = Spread.of(values, then.cuts)
             old, new = np.maximum([then.shares, now.shares], _LEAST_SHARE)
             psi = float((new - old) @ np.log(new / old))
-            found.append(Drift(name, psi, then.mean, now.mean, then.shares[-1], now.shares[-1]))
+            counts = np.array([then.shares, now.shares]) * [[trained], [len(values)]]
+            large = psi >= LARGE_PSI and _p_of_one_spread(counts) < FALSE_ALARM / len(columns)
+            found.append(Drift(name, psi, large, then.mean, now.mean, then.shares[-1], now.shares[-1]))
     return sorted(found, key=lambda row: -row.psi)
+
+
+def _p_of_one_spread(counts: Floats) -> float:
+    """A G-test on [cohorts, bands], which a single operation in a rare band does not sway."""
+    return float(chi2_contingency(counts[:, counts.any(axis=0)], lambda_="log-likelihood").pvalue)

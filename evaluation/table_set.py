@@ -20,6 +20,7 @@ from ..schemas.outputs import Outcome, Provenance
 from ..schemas.phases import Phase
 from ..schemas.record import InvalidInput
 from ..schemas.units import plain_name
+from ..storage.pins import KEY, key_pin
 from ..streams.engine.derived import derived
 from .input_spec import MIN_SHARE, factors_of
 from .provenance import Origin, source_named
@@ -51,6 +52,8 @@ class _Sheet:
             )
         named = [entry if isinstance(entry, str) else entry.column for entry in layout.factors]
         table = read_table(path, filter(None, [layout.label, layout.patient, layout.date, *named]), layout)
+        if not len(table):
+            raise InvalidInput("bad-table", f"{path} has no rows under its header")
         words = (
             FLAGS
             | {word.lower(): 0.0 for word in layout.negative}
@@ -161,14 +164,22 @@ def table_set(
         "implausible": {c.entry.column: c.implausible for c in sheet.columns if c.implausible},
     }
     columns = {column.fact: column.entry.column for column in reversed(sheet.columns)}
-    return TrainingSet(Cohort(outcome, spec, cases), origin, left_out, remembered, notes, columns)
+    pin = key_pin(key)[KEY] if key else None
+    return TrainingSet(Cohort(outcome, spec, cases), origin, left_out, remembered, notes, columns, pin)
 
 
 def score_table(
     bundle: Bundle, path: Path, layout: TableLayout | None = None, key: bytes | None = None
 ) -> list[ScoredRow]:
     """Without `layout`, the table has the columns of the one that the bundle was trained on."""
-    spec, sheet = bundle.manifest.inputs, _Sheet(path, layout or stored_layout(bundle.manifest))
+    spec = bundle.manifest.inputs
+    try:
+        sheet = _Sheet(path, layout or stored_layout(bundle.manifest))
+    except InvalidInput as why:
+        if layout or not stored_layout(bundle.manifest):
+            raise
+        advice = "It was read like the table that the bundle was trained on: describe your own with --config"
+        raise InvalidInput(why.reason, f"{why.message}. {advice}") from None
     rows, roster = sheet.inputs(spec), Roster.of(bundle.files)
     same_table = sheet.digest(rows) == bundle.manifest.parameters.get("table_digest")
     scorable = [inputs for inputs in rows if _scorable(inputs, spec)]

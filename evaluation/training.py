@@ -12,6 +12,7 @@ from ..models.bundle import Bundle, Manifest, Method
 from ..models.cohort import Cohort, Fitted, HeldOut, Progress, quietly
 from ..models.metrics import figures, intervals
 from ..models.roster import Roster
+from ..schemas.outputs import Provenance
 from ..schemas.record import InvalidInput
 from .drift import spread_files
 from .guards import check_events, check_leaks
@@ -63,7 +64,10 @@ def train(
         label=msgspec.structs.asdict(config.label),
         validation=validation(cohort, fitted.held_out) | {"left_out": data.left_out},
     )
-    roster = Roster.of(start.files if start else {}).plus(chain.from_iterable(data.patients.values()))
+    names = list(chain.from_iterable(data.patients.values()))
+    if names and data.key_pin and origin.provenance is Provenance.SITE:
+        names.append(data.key_pin)  # so that an evaluation can tell that it has the same key
+    roster = Roster.of(start.files if start else {}).plus(names)
     spread = spread_files(cohort.spec, [case.last for case in cohort.cases], fitted.held_out.probabilities)
     return Bundle.of(manifest, fitted.files | roster.files() | spread)
 
@@ -100,10 +104,13 @@ def unseen(test: Cohort, trained: Cohort) -> Cohort:
     return kept
 
 
-def check_destination(folder: Path) -> None:
-    """Before the work, not after it."""
+def prepare_destination(folder: Path) -> None:
+    """Before the work, so that a bad path does not lose it."""
+    if str(folder).startswith("shipped:"):
+        raise InvalidInput("bad-setting", f"{folder} is a shipped bundle's name: give --out a folder")
     if folder.is_file() or (folder.is_dir() and any(folder.iterdir()) and not (folder / "digest").is_file()):
         raise InvalidInput("bad-setting", f"{folder} exists and is not a bundle: name another --out")
+    folder.parent.mkdir(parents=True, exist_ok=True)
 
 
 def replace_bundle(folder: Path, bundle: Bundle) -> None:

@@ -60,6 +60,22 @@ class TrainingConfig(Struct, frozen=True, forbid_unknown_fields=True):
         own: InputChoice = getattr(self.inputs, method)
         return own.over(self.inputs.over(InputChoice()))
 
+    def check(self, method: Method) -> None:
+        """Before an archive is replayed, not minutes after. Only that method's libraries are loaded."""
+        if method == "gbdt":
+            from ..models.gbdt.settings import GbdtSettings
+
+            GbdtSettings.of(self.gbdt)
+        else:
+            from ..models.doseformer.settings import Settings
+
+            Settings().updated(self.doseformer)
+
+    @property
+    def needs_table(self) -> bool:
+        """It describes a table and no archive, so its inputs and provenance would not be the archive's."""
+        return self.table is not None and self.inputs == InputsTable()
+
     def continuing(self, manifest: Manifest) -> "TrainingConfig":
         """For `--from`: the bundle's outcome and table columns, unless this file has its own."""
         label = self.label if self.label != LabelRule() else msgspec.convert(manifest.label, LabelRule)

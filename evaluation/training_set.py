@@ -15,10 +15,13 @@ from ..models.model import Identity, Prediction
 from ..schemas.outputs import Outcome, Provenance
 from ..schemas.record import InvalidInput
 from ..storage.archive import Archive, OperationRow
+from ..storage.pins import KEY, pinned_in
 from ..streams.engine import Engine, EngineSettings
 from .input_spec import Census
 from .labels import archive_labels
 from .provenance import Origin, origin_of, source_of
+from .replay.pool import CHUNK, spread
+from .replay.source import Source
 from .training_config import TrainingConfig
 
 MOMENTS = 8
@@ -36,6 +39,8 @@ class TrainingSet(NamedTuple):
     """For the manifest's parameters."""
     columns: dict[str, str] = {}
     """For a table, the column that each fact came from."""
+    key_pin: str | None = None
+    """Stands for the key under which the patients' ids were hashed."""
 
 
 @dataclass
@@ -51,6 +56,33 @@ class _Recorder:
         return [Prediction(0.0)] * len(batch)
 
 
+class _Shown(NamedTuple):
+    """What one operation showed the model."""
+
+    moments: tuple[Inputs, ...]
+    statics: Floats
+    source: str
+
+
+@dataclass
+class _Recording:
+    """A job for `spread`."""
+
+    source: Source
+    recorder: _Recorder
+    settings: EngineSettings | None
+
+    def __call__(self, operation_ids: Sequence[str]) -> dict[str, _Shown]:
+        """Without the operations that were never scored."""
+        engine, shown = Engine([], [self.recorder], self.settings), {}
+        for journal in self.source.archive.journals(operation_ids):
+            engine.fold(journal)
+            seen, self.recorder.seen = self.recorder.seen, []
+            if seen:
+                shown[seen[-1].operation_id] = _Shown(_sampled(seen), _statics(seen), source_of(journal))
+        return shown
+
+
 def training_set(
     archive: Archive,
     outcome: Outcome,
@@ -63,6 +95,7 @@ def training_set(
     progress: Progress = quietly,
 ) -> TrainingSet:
     """With `spec`, an existing bundle's inputs; otherwise those that `config` chooses."""
+    config.check(method)
     operations = archive.operations() if rows is None else rows
     labels = archive_labels(archive, operations, outcome, config.label)
     labelled = {row.operation_id: row for row in operations if labels[row.operation_id].label is not None}
@@ -81,26 +114,21 @@ def training_set(
         spec = census.spec(config.choice(method), method)
 
     recorder = _Recorder(Identity("training", outcome, method, Provenance.UNKNOWN, 0.5), spec)
-    engine = Engine([], [recorder], settings)
-    cases = []
+    job = _Recording(Source(archive.engine.url.render_as_string(hide_password=False)), recorder, settings)
+    cases: list[Case] = []
     sources: Counter[str] = Counter()
-    for done, journal in enumerate(archive.journals(list(labelled)), 1):
-        key = journal[0].entry.operation_id
-        engine.fold(journal)
-        engine.operations.clear()
-        seen, recorder.seen = recorder.seen, []
-        if seen:
+    for chunks, shown in enumerate(spread(job, list(labelled)), 1):
+        for key, (moments, statics, source) in shown.items():
             patient, had = labels[key]
-            cases.append(
-                Case(key, patient, labelled[key].began_at, bool(had), _sampled(seen), _statics(seen))
-            )
-            sources[source_of(journal)] += 1
-        progress("Replaying operations", done, len(labelled))
+            cases.append(Case(key, patient, labelled[key].began_at, bool(had), moments, statics))
+            sources[source] += 1
+        progress("Replaying operations", min(chunks * CHUNK, len(labelled)), len(labelled))
     left_out = {"no label": len(operations) - len(labelled), "never scored": len(labelled) - len(cases)}
     patients: dict[str, set[str]] = defaultdict(set)
     for case in cases:
         patients[case.patient] |= {case.patient, labelled[case.operation_id].patient_id or case.patient}
-    return TrainingSet(Cohort(outcome, spec, cases), origin_of(sources), left_out, patients)
+    cohort, pin = Cohort(outcome, spec, cases), pinned_in(archive.engine).get(KEY)
+    return TrainingSet(cohort, origin_of(sources), left_out, patients, key_pin=pin)
 
 
 def _check_follow_up(

@@ -65,8 +65,14 @@ def evaluate(
         raise BadParameter("a table has no alerts or theatres: drop --budget and the selection")
     if config and not table:
         raise BadParameter("--config describes a table: name it with --table")
-    if out and out.suffix.lower() == ".json":
-        raise BadParameter("--out names the HTML page, and the JSON is written beside it")
+    layout = read_config(config).table
+    if config and not layout:
+        raise BadParameter(f"{config} has no [table] to say what the columns mean")
+    if out and out.suffix.lower() not in (".html", ".htm"):
+        raise BadParameter("--out names the HTML page, such as report.html: its JSON is written beside it")
+    others = filter(None, (table, config, policy, out, out and out.with_suffix(".json")))
+    if scores and scores.resolve() in map(Path.resolve, others):
+        raise BadParameter(f"{scores} is already in use here: name another file for --scores")
     for file in filter(None, (out, scores)):
         file.parent.mkdir(parents=True, exist_ok=True)
 
@@ -75,7 +81,7 @@ def evaluate(
     rules = read_toml(policy, AlertPolicy) if policy else AlertPolicy()
     if table:
         key = settings.key() if settings.pseudonym_key else None
-        sample = table_sample(table, field, rules, read_config(config).table, key)
+        sample = table_sample(table, field, rules, layout, key)
     else:
         source = Source(settings.database_url(), [contender.bundle for contender in field])
         rows = select(source.archive, *selection)

@@ -44,6 +44,8 @@ def train(
     from ..settings import Settings
 
     config, earlier = read_config(config_file), Bundle.read(start) if start else None
+    if config.needs_table and not table:
+        raise BadParameter(f"{config_file} describes a table: name it with --table")
     if earlier:
         was = earlier.manifest
         if (outcome or was.outcome, method or was.method) != (was.outcome, was.method):
@@ -51,7 +53,7 @@ def train(
         outcome, method, config = was.outcome, was.method, config.continuing(was)
     if outcome is None or method is None:
         raise BadParameter("give --outcome and --method, or --from")
-    training.check_destination(out)
+    training.prepare_destination(out)
     source = Source(
         Settings.load(settings_file, database=database), table, since, until, theatres, procedures
     )

@@ -139,4 +139,5 @@ def _drift(sample: Sample, index: int) -> list[Drift]:
     columns = dict(
         zip(input_names(bundle.manifest.inputs), np.array([t.values for t in traces]).T, strict=False)
     )
-    return drift(bundle.files, columns | {SCORE: np.array([trace.probability for trace in traces])})
+    columns[SCORE] = np.array([trace.probability for trace in traces])
+    return drift(bundle.files, columns, bundle.manifest.validation.get("operations", 0))

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
-from ..drift import SCORE
+from ..drift import LARGE_PSI, SCORE
 from . import charts, wording
 from .drawing import Chart, colour
 from .findings import Report
@@ -33,7 +33,7 @@ def page(report: Report, sample: Sample) -> str:
         month_charts=charts.month_charts(report),
         insides=[_inside(sample, index) for index in range(len(report.bundles))],
         score=SCORE,
-        large_drift=wording.LARGE_DRIFT,
+        large_drift=LARGE_PSI,
         version=version("periop"),
     )
 

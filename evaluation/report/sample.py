@@ -15,6 +15,7 @@ from ...models.inputs import Floats
 from ...models.roster import Roster
 from ...schemas.record import DAY, InvalidInput
 from ...storage.archive import OperationRow
+from ...storage.pins import KEY, key_pin, pinned_in
 from ...streams.engine import AlertPolicy, EngineSettings
 from ..labels import LabelRule, archive_labels
 from ..provenance import Origin, origin_of, source_named
@@ -69,6 +70,8 @@ class Sample:
     """For each contender, by operation id."""
     policy: AlertPolicy
     origin: Origin
+    key_pin: str | None
+    """Stands for the key under which these patients' ids are hashed."""
     operations_per_theatre_day: float | None = None
 
     @cached_property
@@ -180,7 +183,8 @@ def archive_sample(
         subjects.append(Subject(row.operation_id, patient, _date(row), label, seen))
 
     origin = origin_of(Counter(source_named(row.operation_id) for row in rows))
-    sample = Sample(field, subjects, [{} for _ in field], policy, origin, operations_per_theatre_day(rows))
+    pin, per_day = pinned_in(source.archive.engine).get(KEY), operations_per_theatre_day(rows)
+    sample = Sample(field, subjects, [{} for _ in field], policy, origin, pin, per_day)
     ids = [subject.operation_id for subject in sample.unseen]
     progress(len(rows) - len(ids))
     known = [subject.operation_id for subject in sample.unseen if subject.label is not None]
@@ -204,14 +208,12 @@ def table_sample(
     ]
     traces = [
         {
-            row.operation_id: Trace(
-                row.probability, grouping(row.facts), bundle.manifest.inputs.static(row.facts)
-            )
+            row.operation_id: Trace(row.probability, grouping(row.facts), row.inputs.static)
             for row in table
             if row.probability is not None
         }
-        for (_, bundle), table in zip(field, tables, strict=True)
+        for table in tables
     ]
     provenance = origin_of(Counter(source_named(subject.patient) for subject in subjects)).provenance
     origin = Origin(provenance, f"{len(subjects):,} rows of {path.name}")
-    return Sample(field, subjects, traces, policy, origin)
+    return Sample(field, subjects, traces, policy, origin, key_pin(key)[KEY] if key else None)

@@ -13,9 +13,10 @@ from .findings import HEADLINE, Judged, Report
 from .sample import Sample
 
 ABSENT = "\N{EN DASH}"
-LARGE_DRIFT = 0.25
 FEW_EVENTS = 100
 LOW_COVERAGE = 0.9
+ABOUT_RIGHT = 1.25
+"""Risks are called right only if the whole interval of observed over expected is within this factor of 1."""
 
 
 def number(value: float | None, form: str = ".3f") -> str:
@@ -65,8 +66,8 @@ def summary(report: Report, sample: Sample) -> Iterator[str]:
         f"{coverage.unlabelled:,} without a known outcome."
     )
     for bundle in report.bundles:
-        auroc, auprc, brier = (stated(bundle.figures[name]) for name in HEADLINE)
-        yield f"{bundle.name}: AUROC {auroc}, AUPRC {auprc}, Brier {brier}"
+        auroc, auprc, brier = (bundle.figures[name] for name in HEADLINE)
+        yield f"{bundle.name}: AUROC {stated(auroc)}, AUPRC {stated(auprc)}, Brier {stated(brier, '.4f')}"
     yield from conclusions(report)
     yield from cautions(report, sample)
 
@@ -93,16 +94,12 @@ def _calibration(bundle: Judged) -> str:
     if not ratio.value > 0:
         return f"{_name(bundle.name)} had no outcome to predict."
     level = "too low" if ratio.low > 1 else "too high" if ratio.high < 1 else "about right"
+    if level == "about right" and not (ratio.low >= 1 / ABOUT_RIGHT and ratio.high <= ABOUT_RIGHT):
+        level = "not shown to be right or wrong"
+    said = f"{_name(bundle.name)} gives risks that are {level} on average: observed over expected is"
     width = "too extreme" if slope.high < 1 else "too timid" if slope.low > 1 else ""
-    return (
-        f"{_name(bundle.name)} gives risks that are {level} on average "
-        f"(observed over expected {ratio.value:.2f})"
-        + (
-            f", {'but' if level == 'about right' else 'and'} {width} (slope {slope.value:.2f})."
-            if width
-            else "."
-        )
-    )
+    spread = f" They are {width}: the slope is {stated(slope, '.2f')}." if width else ""
+    return f"{said} {stated(ratio, '.2f')}.{spread}"
 
 
 def _alerts(bundle: Judged, budget: Budget | None) -> Iterator[str]:
@@ -143,13 +140,23 @@ def cautions(report: Report, sample: Sample) -> Iterator[str]:
         )
     if coverage.unscored > (1 - LOW_COVERAGE) * (coverage.selected - coverage.trained_on):
         yield f"{coverage.unscored:,} operations had too little data for a score, and are left out."
+    if sample.policy.outcomes and report.outcome not in sample.policy.outcomes:
+        yield f"The policy has no rule for {report.outcome}, so each bundle's own threshold was used."
     for judged, (_, bundle) in zip(report.bundles, sample.contenders, strict=True):
         name = _name(judged.name)
         if judged.provenance is Provenance.SIMULATED and not report.simulated:
             yield f"{name} was trained on simulated data."
-        if not Roster.of(bundle.files).digests:
+        roster = Roster.of(bundle.files)
+        if not roster.digests:
             yield f"{name} has no record of its training patients, so some may be among these."
-        if moved := [row.name for row in judged.drift if row.psi >= LARGE_DRIFT]:
+        elif judged.provenance is Provenance.SITE and (sample.key_pin or "") not in roster:
+            yield (
+                f"{name} cannot recognise its training patients, so some may be among these: "
+                "it knows them only under the PERIOP_PSEUDONYM_KEY that it was trained with."
+            )
+        if absent := [row.name for row in judged.drift if row.missing == 1 and row.training_missing < 0.5]:
+            yield f"{name} reads inputs that none of these operations has: {', '.join(absent)}."
+        if moved := [row.name for row in judged.drift if row.large]:
             inputs = len(moved) - (SCORE in moved)
             what = [
                 *(["the scores"] if SCORE in moved else []),

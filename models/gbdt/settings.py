@@ -1,5 +1,6 @@
 """The [gbdt] table of a training configuration."""
 
+import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
@@ -10,19 +11,24 @@ from ...schemas.record import InvalidInput
 
 Value = bool | int | float
 Scheme = Literal["grade", "number", "both"]
+Share = Annotated[float, Meta(gt=0, le=1)]
+Amount = Annotated[float, Meta(ge=0)]
 
-PARAMETERS: dict[str, Value] = {
-    "learning_rate": 0.04,
-    "max_depth": 3,
-    "min_sum_hessian_in_leaf": 1.0,
-    "feature_fraction": 0.3,
-    "bagging_fraction": 0.8,
-    "extra_trees": False,
-    "lambda_l1": 0.0,
-    "lambda_l2": 10.0,
-    "path_smooth": 0.0,
-    "max_bin": 63,
-}
+
+class _Parameters(Struct):
+    learning_rate: Share = 0.04
+    max_depth: Annotated[int, Meta(ge=1, le=16)] = 3
+    min_sum_hessian_in_leaf: Amount = 1.0
+    feature_fraction: Share = 0.3
+    bagging_fraction: Share = 0.8
+    extra_trees: bool = False
+    lambda_l1: Amount = 0.0
+    lambda_l2: Amount = 10.0
+    path_smooth: Amount = 0.0
+    max_bin: Annotated[int, Meta(ge=2, le=65_535)] = 63
+
+
+PARAMETERS: dict[str, Value] = msgspec.structs.asdict(_Parameters())
 """The LightGBM parameters that can be set or searched, and where a search starts."""
 
 GRID: tuple[dict[str, tuple[Value, ...]], ...] = (
@@ -33,7 +39,7 @@ GRID: tuple[dict[str, tuple[Value, ...]], ...] = (
 
 
 class GbdtSettings(Struct, frozen=True, forbid_unknown_fields=True):
-    validation: Annotated[str, Meta(pattern=r"^(([2-9]|1\d|20)-fold|holdout|2:1|1:2)$")] = "5-fold"
+    validation: str = "5-fold"
     scheme: Scheme = "grade"
     """Which to keep where a factor has both a number and a grade."""
     top: Annotated[int, Meta(gt=0)] | None = None
@@ -47,13 +53,22 @@ class GbdtSettings(Struct, frozen=True, forbid_unknown_fields=True):
     """The share of an operation's weight that goes to its last moment. All its moments share the rest."""
     local_fit: Literal["recalibrate", "fine-tune"] = "recalibrate"
 
+    def __post_init__(self) -> None:
+        if not re.fullmatch(r"([2-9]|1\d|20)-fold|holdout|2:1|1:2", self.validation):
+            raise ValueError(
+                f"validation is {self.validation!r}: write 2-fold to 20-fold, holdout, 2:1 or 1:2"
+            )
+        searched = (
+            (name, value) for group in self.grid for name, values in group.items() for value in values
+        )
+        for name, value in (*self.parameters.items(), *searched):
+            if name not in PARAMETERS:
+                raise ValueError(f"there is no parameter {name}, only {', '.join(PARAMETERS)}")
+            msgspec.convert({name: value}, _Parameters)
+
     @classmethod
     def of(cls, table: Mapping[str, Any]) -> "GbdtSettings":
         try:
-            settings = msgspec.convert(table, cls)
+            return msgspec.convert(table, cls)
         except msgspec.ValidationError as error:
             raise InvalidInput("bad-setting", f"[gbdt]: {error}") from None
-        if unknown := set(settings.parameters).union(*settings.grid) - PARAMETERS.keys():
-            known = ", ".join(PARAMETERS)
-            raise InvalidInput("bad-setting", f"[gbdt] has no parameter {min(unknown)}; it has {known}")
-        return settings

@@ -3,6 +3,7 @@
 import json
 import re
 from collections import Counter
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -202,7 +203,7 @@ def test_the_page_stands_alone_keeps_text_as_text_and_names_nobody(site, compare
 def test_a_handful_of_operations_still_gives_a_page(site, tmp_path, operations):
     chosen = [word for row in site.rows[-operations:] for word in ("--operation", row.operation_id)]
     said = periop("evaluate", "--model", site.trees, *chosen, "--out", tmp_path / "r.html", *site.database)
-    assert "read the intervals" in said
+    assert "read the intervals" in said and "about right" not in said
     assert not re.search(r"\bnan\b", said + (tmp_path / "r.html").read_text())
 
 
@@ -226,6 +227,43 @@ def test_a_table_is_judged_without_the_archive(tmp_path):
     assert found["subgroups"].keys() == {"Age"}
     with pytest.raises(InvalidInput, match="600 are of patients that a bundle was trained on"):
         periop("evaluate", "--model", bundle, "--table", tmp_path / "a.csv", "--json")
+
+
+@pytest.fixture
+def own_table(tmp_path, monkeypatch):
+    """Flags that judge the shipped death bundle on a table with three of its facts."""
+    monkeypatch.chdir(tmp_path)
+    rows = (f"{20 + n},{'FM'[n % 2]},{1 + n % 4},{int(n % 5 == 0)}" for n in range(60))
+    Path("cases.csv").write_text("\n".join(["age,sex,asa,died", *rows]))
+    Path("columns.toml").write_text('[table]\nlabel = "died"')
+    return "evaluate", "--model", "shipped:death-30d", "--table", "cases.csv", "--draws", 20
+
+
+def test_inputs_that_the_data_lack_and_a_policy_for_another_outcome_are_pointed_out(own_table):
+    Path("policy.toml").write_text("[outcomes.pain]\nthreshold = 0.5")
+    said = periop(*own_table, "--config", "columns.toml", "--policy", "policy.toml")
+    absent = re.search(r"none of these operations has: (.*)\.", said)[1].split(", ")
+    assert "emergency" in absent and "asa" not in absent
+    assert "The policy has no rule for death-30d" in said
+
+
+def test_a_table_that_is_not_described_or_is_empty_is_refused_with_the_fix(own_table):
+    with pytest.raises(InvalidInput, match="describe your own with --config"):
+        periop(*own_table)
+    Path("cases.csv").write_text("age,sex,asa,died\n")
+    with pytest.raises(InvalidInput, match="no rows"):
+        periop(*own_table, "--config", "columns.toml")
+    Path("columns.toml").write_text("[gbdt]")
+    assert "has no [table]" in periop(*own_table, "--config", "columns.toml", status=2)
+
+
+@pytest.mark.parametrize(
+    "flags", [("--scores", "report.json"), ("--scores", "cases.csv"), ("--out", "cases.csv")]
+)
+def test_an_output_never_overwrites_an_input_or_another_output(own_table, flags):
+    before = Path("cases.csv").read_text()
+    assert flags[0] in periop(*own_table, "--config", "columns.toml", *flags, status=2)
+    assert Path("cases.csv").read_text() == before
 
 
 def test_bundles_for_different_outcomes_are_refused(site):
@@ -268,13 +306,25 @@ def test_drift_sees_a_shift_and_a_gap_but_not_a_fresh_sample():
     files = spread_files(spec, lasts, [0.5])
 
     def psi(ages):
-        return drift(files, {"age_years": ages})[0].psi
+        return drift(files, {"age_years": ages}, len(lasts))[0].psi
 
     assert psi(rng.normal(60, 10, 2_000)) < 0.03
     assert psi(rng.normal(70, 10, 2_000)) == pytest.approx(
         1, abs=0.2
     )  # the square of the shift in deviations
     assert psi(np.where(rng.random(2_000) < 0.3, np.nan, rng.normal(60, 10, 2_000))) > 0.25
+
+
+def test_drift_is_not_called_large_for_the_noise_of_a_small_sample():
+    rng, spec = np.random.default_rng(0), InputSpec((Factor("age_years"),))
+    lasts = [SimpleNamespace(static=[age], bins=np.empty((0, 0))) for age in rng.normal(60, 10, 100)]
+    files = spread_files(spec, lasts, [0.5])
+    same, older = (
+        [drift(files, {"age_years": rng.normal(mean, 10, 40)}, 100)[0] for _ in range(50)]
+        for mean in (60, 75)
+    )
+    assert sum(row.psi >= 0.25 for row in same) > 25
+    assert sum(row.large for row in same) <= 2 and all(row.large for row in older)
 
 
 def test_attention_is_shared_out_among_intervals():

@@ -20,12 +20,14 @@ from periop.evaluation.training_set import training_set
 from periop.feeds.archiving import archive_recordings
 from periop.feeds.simulator.suite import Suite
 from periop.models.bundle import Bundle
+from periop.models.gbdt.rows import Rows
 from periop.models.metrics import auroc
 from periop.models.roster import Roster
 from periop.schemas import his
 from periop.schemas.checks import checked, pseudonym
 from periop.schemas.record import InvalidInput
 from periop.storage.archive import Archive
+from periop.storage.pins import key_pin
 from periop.streams.engine import Engine
 from theatre import KEY, event, facts, numbered, risks
 
@@ -215,6 +217,25 @@ def test_another_folder_is_not_written_into(table, train, tmp_path):
         train(*table(records()), out=".")
 
 
+def test_a_path_that_cannot_hold_a_bundle_is_refused_before_the_data_is_read():
+    for out, fault in (("shipped:mine", InvalidInput), (f"{__file__}/bundle", OSError)):
+        with pytest.raises(fault, match=r"shipped:mine|test_train\.py"):
+            periop("train", "--outcome", "pain", "--method", "gbdt", "--out", out)
+
+
+def test_an_evaluation_under_another_key_says_that_it_cannot_tell_the_training_patients(
+    table, train, tmp_path
+):
+    train(*table(records()), key=KEY.decode())
+    mixed = table([*records(40), *records(40, seed=1)], name="mixed.csv")[1]
+    words = "evaluate", "--model", tmp_path / "bundle", "--table", mixed, "--draws", 20
+    for key, left_out in ((KEY.decode(), 40), (None, 0), ("another key, as long as the first", 0)):
+        env = {"PERIOP_PSEUDONYM_KEY": key}
+        said = CliRunner().invoke(app, [*map(str, words), "--out", f"{tmp_path}/r.html"], env=env).output
+        assert f"Left out: {left_out} of training patients" in said
+        assert ("cannot recognise its training patients" in said) == (not left_out)
+
+
 def test_recalibration_follows_the_sites_rate_and_keeps_the_trees(table, train, tmp_path):
     _, first = train(*table(records(), 'provenance = "public"\n' + LAYOUT))
     healthier = table(records(seed=1, shift=-1.5), name="site.csv")[1]
@@ -332,6 +353,30 @@ def test_deaths_without_the_survivors_follow_up_stop_the_run(simulated, train, t
     ]
     with pytest.raises(InvalidInput, match="would overstate the risk"):
         train("--database", archived(lost, tmp_path))
+
+
+def test_a_tables_configuration_does_not_describe_the_archive(archive, tmp_path):
+    words = "train", "--outcome", "death-30d", "--method", "gbdt", "--database", archive, "--out", tmp_path
+    result = CliRunner().invoke(app, [*map(str, words), "--config", str(EXAMPLES / "cares.toml")])
+    assert result.exit_code == 2 and "name it with --table" in result.output
+
+
+@pytest.mark.parametrize("method", ["gbdt", "doseformer"])
+def test_a_mistyped_setting_is_found_before_the_archive_is_replayed(archive, method):
+    config, told = TrainingConfig(**{method: {"epoch": 3}}), []
+    with pytest.raises(InvalidInput, match=rf"\[{method}\].*epoch"):
+        training_set(Archive.open(archive), "pain", method, config, progress=lambda *step: told.append(step))
+    assert told == []
+
+
+def test_a_training_set_is_the_same_on_any_number_of_cores(archive, monkeypatch):
+    def built(cores):
+        monkeypatch.setenv("OMP_NUM_THREADS", cores)
+        return training_set(Archive.open(archive), "pain", "gbdt", TrainingConfig())
+
+    one, two = built("1"), built("2")
+    assert one.cohort.patients == two.cohort.patients and one.key_pin == key_pin(KEY)["pseudonym key"]
+    np.testing.assert_array_equal(Rows.of(one.cohort, 0.5).values, Rows.of(two.cohort, 0.5).values)
 
 
 def test_an_input_that_no_operation_has_is_an_error(archive, train, tmp_path):

@@ -238,8 +238,16 @@ def test_trees_that_do_not_fit_the_manifest_are_refused(bundle):
 
 
 @pytest.mark.parametrize(
-    "settings", [{"validation": "1-fold"}, {"parameters": {"objective": 1}}, {"depth": 3}]
+    ("settings", "cause"),
+    [
+        ({"validation": "10fold"}, "write 2-fold to 20-fold"),
+        ({"depth": 3}, "depth"),
+        ({"parameters": {"objective": 1}}, "no parameter objective"),
+        ({"parameters": {"learning_rate": 0}}, "> 0.*learning_rate"),
+        ({"parameters": {"max_depth": -1}}, ">= 1.*max_depth"),
+        ({"grid": [{"feature_fraction": [0.3, 30]}]}, "<= 1.*feature_fraction"),
+    ],
 )
-def test_a_wrong_setting_is_named(settings):
-    with pytest.raises(InvalidInput, match=r"\[gbdt\]"):
+def test_a_wrong_setting_is_named(settings, cause):
+    with pytest.raises(InvalidInput, match=rf"\[gbdt\].*{cause}"):
         GbdtSettings.of(settings)
