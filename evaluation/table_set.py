@@ -96,11 +96,10 @@ class _Sheet:
         ]
 
     def digest(self, inputs: Sequence[Inputs]) -> str:
-        """Of the labels and facts, however the file spelled or ordered them."""
+        """Of the labelled rows' labels and facts, however the file spelled or ordered them."""
         rows = zip(self.labels, (row.facts for row in inputs), strict=True)
-        return sha256(
-            b"".join(sorted(msgspec.msgpack.encode(row, order="sorted") for row in rows))
-        ).hexdigest()
+        encoded = (msgspec.msgpack.encode(row, order="sorted") for row in rows if row[0] is not None)
+        return sha256(b"".join(sorted(encoded))).hexdigest()
 
     def _fill(self, rows: list[dict[str, FactValue]], *, stand_ins: bool) -> None:
         for column in self.columns:

@@ -12,6 +12,7 @@ from ..training_data import ConfigFile, OutcomeName, Seed, Source, TableFile, re
 
 if TYPE_CHECKING:
     from ...models.bundle import Bundle
+    from ...models.inputs import InputSpec
 
 app = Typer()
 
@@ -65,10 +66,10 @@ def train(
     about = {"bundle": str(out), "digest": bundle.digest, "outcome": outcome, "method": method}
     about["provenance"] = manifest.provenance.lower()
     report = about | {"threshold": manifest.threshold} | manifest.validation
-    print(json.dumps(report) if as_json else _summary(bundle, out))
+    print(json.dumps(report) if as_json else _summary(bundle, out, data.cohort.spec))
 
 
-def _summary(bundle: "Bundle", out: Path) -> str:
+def _summary(bundle: "Bundle", out: Path, offered: "InputSpec") -> str:
     manifest, found = bundle.manifest, bundle.manifest.validation
 
     def figure(name: str) -> str:
@@ -80,6 +81,10 @@ def _summary(bundle: "Bundle", out: Path) -> str:
         f"wrote {out}: {manifest.outcome} by {manifest.method}, digest {bundle.digest[:12]}",
         f"trained on {manifest.provenance.lower()} data: {manifest.trained_on}",
         *(f"left out {count:,} operations: {why}" for why, count in found["left_out"].items() if count),
+        *(
+            f"took {count:,} implausible values of {column} as missing"
+            for column, count in manifest.parameters.get("implausible", {}).items()
+        ),
         f"validation, {found['scheme']}: {found['operations']:,} operations, {found['events']:,} events",
         f"  AUROC {figure('auroc')}",
         f"  AUPRC {figure('auprc')}",
@@ -91,4 +96,6 @@ def _summary(bundle: "Bundle", out: Path) -> str:
     ]
     if leading := list(manifest.parameters.get("importance", ()))[:5]:
         lines.append(f"most important: {', '.join(leading)}")
+    if unused := [fact for fact in offered.facts if fact not in manifest.inputs.facts]:
+        lines.append(f"not used (empty, constant, or set aside by scheme or top): {', '.join(unused)}")
     return "\n".join(lines)

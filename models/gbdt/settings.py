@@ -55,9 +55,7 @@ class GbdtSettings(Struct, frozen=True, forbid_unknown_fields=True):
 
     def __post_init__(self) -> None:
         if not re.fullmatch(r"([2-9]|1\d|20)-fold|holdout|2:1|1:2", self.validation):
-            raise ValueError(
-                f"validation is {self.validation!r}: write 2-fold to 20-fold, holdout, 2:1 or 1:2"
-            )
+            raise ValueError("validation must be 2-fold to 20-fold, holdout, 2:1 or 1:2")
         searched = (
             (name, value) for group in self.grid for name, values in group.items() for value in values
         )

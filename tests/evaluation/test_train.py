@@ -154,6 +154,21 @@ def test_a_blank_label_is_left_out_not_counted_as_survival(table, train):
     assert (report["operations"], report["left_out"]["no label"]) == (900, 300)
 
 
+def test_a_row_of_units_does_not_disguise_the_training_table(table, train):
+    _, bundle = train(*table(records()))
+    units = dict.fromkeys(next(records()), "")
+    again = table([units | {"MRN": "id"}, *records()], name="again.csv")[1]
+    assert all(row.trained_on for row in score_table(bundle, again))
+
+
+def test_the_summary_names_the_values_and_columns_that_were_not_used(table, tmp_path):
+    rows = (row | {"CHF": "", "Age": 999 if n < 3 else row["Age"]} for n, row in enumerate(records()))
+    words = "train", "--outcome", "death-30d", "--method", "gbdt", *table(rows), "--out", tmp_path / "b"
+    said = CliRunner().invoke(app, [*map(str, words)]).output
+    assert "took 3 implausible values of Age as missing" in said
+    assert said.endswith(": has:heart_failure\n")
+
+
 def test_a_sites_patients_are_remembered_only_under_its_key(table, train, tmp_path):
     source = table(records())
     _, bundle = train(*source, key=KEY.decode())
@@ -223,9 +238,7 @@ def test_a_path_that_cannot_hold_a_bundle_is_refused_before_the_data_is_read():
             periop("train", "--outcome", "pain", "--method", "gbdt", "--out", out)
 
 
-def test_an_evaluation_under_another_key_says_that_it_cannot_tell_the_training_patients(
-    table, train, tmp_path
-):
+def test_under_another_key_an_evaluation_says_that_it_cannot_tell_training_patients(table, train, tmp_path):
     train(*table(records()), key=KEY.decode())
     mixed = table([*records(40), *records(40, seed=1)], name="mixed.csv")[1]
     words = "evaluate", "--model", tmp_path / "bundle", "--table", mixed, "--draws", 20

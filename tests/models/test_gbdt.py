@@ -240,7 +240,7 @@ def test_trees_that_do_not_fit_the_manifest_are_refused(bundle):
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [
-        ({"validation": "10fold"}, "write 2-fold to 20-fold"),
+        ({"validation": "10fold"}, "must be 2-fold to 20-fold"),
         ({"depth": 3}, "depth"),
         ({"parameters": {"objective": 1}}, "no parameter objective"),
         ({"parameters": {"learning_rate": 0}}, "> 0.*learning_rate"),
