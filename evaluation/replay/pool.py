@@ -10,6 +10,8 @@ from typing import Any, TypeVar
 
 from threadpoolctl import threadpool_limits
 
+from ...models.cohort import cores
+
 T = TypeVar("T")
 Job = Callable[[Sequence[str]], T]
 Progress = Callable[[int], None]
@@ -26,8 +28,8 @@ def spread(
     job: Job[T], operation_ids: Sequence[str], processes: int | None = None, progress: Progress | None = None
 ) -> Iterator[T]:
     """The job's result for each chunk of operations, in order. Each process gets one copy of the job."""
-    chunks = [operation_ids[first : first + CHUNK] for first in range(0, len(operation_ids), CHUNK)]
-    processes = min(processes or min(_cores(), len(chunks) // _CHUNKS_PER_PROCESS), len(chunks))
+    chunks = chunked(operation_ids)
+    processes = min(processes or min(cores(), len(chunks) // _CHUNKS_PER_PROCESS), len(chunks))
     if processes > 1:
         results = _in_processes(job, chunks, processes)
     else:
@@ -38,8 +40,8 @@ def spread(
         yield result
 
 
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+def chunked(operation_ids: Sequence[str]) -> list[Sequence[str]]:
+    return [operation_ids[first : first + CHUNK] for first in range(0, len(operation_ids), CHUNK)]
 
 
 def _in_processes(job: Job[T], chunks: list[Sequence[str]], processes: int) -> Iterator[T]:
