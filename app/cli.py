@@ -1,5 +1,6 @@
 """The `periop` command."""
 
+import gc
 import sys
 from importlib import import_module
 from pkgutil import iter_modules
@@ -20,6 +21,8 @@ for module in iter_modules(commands.__path__):
 
 
 def main() -> None:
+    # At Python's own threshold, looking for cycles takes a quarter of loading torch or of importing a file.
+    gc.set_threshold(50_000)
     try:
         app()
     except Exception as error:

@@ -49,7 +49,6 @@ def import_(
     physionet2012  sets of the PhysioNet Challenge 2012, and their Outcomes files
     export         folders that periop export wrote
     """
-    import gc
     import json
     from dataclasses import asdict
 
@@ -65,8 +64,6 @@ def import_(
     if publish and source is Format.EXPORT:
         raise BadParameter("import an export into an archive, then replay --publish", param_hint="--publish")
     settings = Settings.load(settings_file, broker=broker, database=database)
-    # Searching millions of small records for cycles would take a quarter of an import's time.
-    gc.set_threshold(100_000)
     done: Archived | Published
     with Intake.open(wall_clock(), rejected) as intake:
         if publish:
