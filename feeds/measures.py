@@ -1,6 +1,7 @@
 """Monitor channels and body measurements, from the units that senders and files use."""
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ..models.inputs import Floats
 from ..schemas.record import InvalidInput
@@ -46,3 +47,8 @@ def in_standard_unit(name: str, values: Floats, unit: str | None) -> Floats:
         return values
     distinct, codes = np.unique(values, return_inverse=True)
     return np.array([converted(name, value, unit) for value in distinct.tolist()], np.float64)[codes]
+
+
+def as_float32(values: Floats) -> NDArray[np.float32]:
+    """As the journal holds a reading. One that is too large stays finite, and so implausible."""
+    return values.clip(-3e38, 3e38).astype(np.float32)

@@ -19,6 +19,7 @@ from ...schemas.outputs import event_id
 from ...schemas.record import InvalidInput
 from ...schemas.units import CHANNEL_LIMITS, OTHER_CHANNEL_LIMITS, PATIENT_LIMITS, within
 from ...streams.packing import Recording
+from ..measures import as_float32
 from ..tabular import Fault
 from ..tabular.spreadsheet import as_text
 
@@ -156,5 +157,5 @@ def _samples(
     keys = np.unique(np.concatenate([np.empty(0, np.int64), *(key for key, _ in keyed.values())]))
     channels = {name: np.full(len(keys), np.nan) for name in keyed}
     for name, (key, values) in keyed.items():
-        channels[name][keys.searchsorted(key)] = values.clip(-3e38, 3e38)  # a float32 holds no more
+        channels[name][keys.searchsorted(key)] = as_float32(values)
     return keys // _MOST_AT_ONCE, channels

@@ -1,6 +1,7 @@
 """How dates and times are spelled. Each distinct day is read in Python, and the rest a column at a time."""
 
 import re
+from collections.abc import Mapping
 from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
@@ -14,9 +15,11 @@ from ...models.inputs import Floats
 from ...schemas.record import DAY, HOUR, MINUTE, SECOND, instant
 from .cells import DateOrder
 
-_MOMENT = (
-    r"^(?P<day>.+?)(?:(?:T|,? +)(?P<hour>\d\d?):(?P<minute>\d\d)(?::(?P<second>\d\d(?:\.\d+)?))?"
-    r" ?(?P<half>(?i:[ap]m))? ?(?P<offset>Z|UTC|[+-]\d\d(?::?\d\d)?)?)?$"
+# A moment is cut at its first colon. Each side then has few spellings, however many cells there are.
+_UP_TO_HOUR = r"^(?P<day>.+?)(?:T|,? +)(?P<hour>\d\d?)$"
+_FROM_MINUTE = (
+    r"^(?P<minute>\d\d)(?::(?P<second>\d\d(?:\.\d+)?))?"
+    r" ?(?P<half>(?i:[ap]m))? ?(?P<offset>Z|UTC|[+-]\d\d(?::?\d\d)?)?$"
 )
 _COMPACT = r"^((?:19|20)\d{6})T?(\d\d)(\d\d)(\d\d)(Z|[+-]\d{4})?$"
 _SERIAL = re.compile(r"[2-6]\d{4}([.,]\d+)?")  # a spreadsheet's count of days, 1954 to 2091
@@ -29,29 +32,47 @@ _ORDERED_FORMATS: dict[DateOrder, tuple[str, ...]] = {
 
 
 class Moments(NamedTuple):
-    """A column taken apart. Times are milliseconds, NaN where the cell gave none or an impossible one."""
+    """Cells taken apart. Times are milliseconds, NaN where the cell gave none or an impossible one."""
 
-    days: Any
-    """The dates as written, dictionary-encoded."""
+    days: list[str]
+    """The dates as written."""
+    day_codes: NDArray[np.int32]
     clock: Floats
     has_clock: NDArray[np.bool_]
-    offset: Floats
+    offset: NDArray[np.float32]
+
+    def each(self, by_day: Mapping[str, float]) -> Floats:
+        """For each cell, its day's value."""
+        return np.array([by_day[day] for day in self.days], np.float64)[self.day_codes]
 
 
 def split_moments(cells: Any) -> Moments:
     cells = pc.replace_substring_regex(cells.fill_null(""), _COMPACT, r"\1 \2:\3:\4\5")
-    parts = pc.extract_regex(cells, _MOMENT)
-    hour, minute, second = (_numbers(parts.field(name)) for name in ("hour", "minute", "second"))
-    half = pc.utf8_lower(parts.field("half"))
-    am, pm = (pc.equal(half, word).to_numpy(zero_copy_only=False) for word in ("am", "pm"))
-    second = np.nan_to_num(second)
+    sides = pc.list_slice(pc.split_pattern(cells, ":", max_splits=1), 0, 2, return_fixed_size_list=True)
+    heads, tails = (sides.values[side::2].dictionary_encode("encode") for side in (0, 1))
+    head, tail = (
+        pc.extract_regex(heads.dictionary, _UP_TO_HOUR),
+        pc.extract_regex(tails.dictionary, _FROM_MINUTE),
+    )
+    by_head, by_tail = heads.indices.to_numpy(), tails.indices.to_numpy()
+
+    hour = _numbers(head.field("hour"))[by_head]
+    minute, second = (_numbers(tail.field(name))[by_tail] for name in ("minute", "second"))
+    am, pm = (np.array(pc.equal(pc.utf8_lower(tail.field("half")), word))[by_tail] for word in ("am", "pm"))
+    second, has_clock = np.nan_to_num(second), ~np.isnan(hour + minute)
     possible = (hour <= np.where(am | pm, 12, 23)) & (minute < 60) & (second < 60)
     possible |= (hour == 24) & (minute + second == 0) & ~(am | pm)
     clock = np.where(am | pm, hour % 12 + 12 * pm, hour) * HOUR + minute * MINUTE + (second * SECOND).round()
-    offsets = parts.field("offset").dictionary_encode()
-    offset = np.array([_offset(text) for text in offsets.dictionary.to_pylist()])[offsets.indices.to_numpy()]
-    days = parts.field("day").dictionary_encode()
-    return Moments(days, np.where(possible, clock, np.nan), ~np.isnan(hour), offset)
+    offsets = tail.field("offset").dictionary_encode()
+    offset = np.array([_offset(text) for text in offsets.dictionary.to_pylist()], np.float32)
+    days = pc.if_else(has_clock, head.field("day").take(by_head), cells).dictionary_encode()
+    return Moments(
+        days.dictionary.to_pylist(),
+        days.indices.to_numpy(),
+        np.where(possible, clock, np.nan),
+        has_clock,
+        offset[offsets.indices.to_numpy()[by_tail]],
+    )
 
 
 def day_readings(text: str) -> dict[DateOrder, int]:

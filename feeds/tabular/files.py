@@ -23,7 +23,9 @@ from .table import Fault, Table
 WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods")
 HEADER_WITHIN_ROWS = 50
 MAX_COLUMNS = 2_000
-_CHUNK_ROWS = 2_000
+_BLOCK_ROWS = 32_000
+"""So few that a block's distinct cells can be numbered in 16 bits."""
+_BLOCK_CELLS = 200_000
 _TOTAL = re.compile(r"(grand )?(totals?|sum):?", re.IGNORECASE)
 
 Row = Sequence[str]
@@ -44,13 +46,16 @@ def read_table(path: Path, expected: Iterable[str], dialect: Dialect | None = No
 
 
 def _read_parquet(path: Path, dialect: Dialect) -> Table:
+    def stored(cells: Any) -> Any:
+        cells = cells.dictionary_decode() if pa.types.is_dictionary(cells.type) else cells
+        is_text = cells.type in (pa.string(), pa.large_string(), pa.null())
+        return _packed(cells.cast(pa.string())) if is_text else cells
+
     with pq.ParquetFile(path) as file:
-        table = file.read()
-    columns = [column.combine_chunks() for column in table.columns]
-    columns = [c.dictionary_decode() if pa.types.is_dictionary(c.type) else c for c in columns]
-    texts = (pa.string(), pa.large_string(), pa.null())
-    columns = [_trimmed(c.cast(pa.string())) if c.type in texts else c for c in columns]
-    return Table(str(path), table.column_names, columns, np.arange(1, len(table) + 1), dialect)
+        empty = pa.RecordBatch.from_pylist([], file.schema_arrow)
+        blocks = [list(map(stored, b.columns)) for b in chain([empty], file.iter_batches(_BLOCK_ROWS))]
+        rows = np.arange(1, file.metadata.num_rows + 1)
+    return Table(str(path), empty.column_names, _columns(blocks), rows, dialect)
 
 
 def _read_workbook(path: Path, keys: dict[str, str], dialect: Dialect) -> Table:
@@ -126,34 +131,38 @@ def _table(file: str, records: Iterator[Row], keys: dict[str, str], dialect: Dia
         raise InvalidInput("too-large", f"{file} has more than {MAX_COLUMNS:,} columns")
 
     first, width, count, skipped = index + 2, len(names), 0, []
-    chunks: list[list[Any]] = [[] for _ in names]
+    blocks, rows = [[_packed(pa.array([], pa.string()))] * width], [np.empty(0, np.int64)]
     records = chain(head[index + 1 :], records)
-    while chunk := list(islice(records, _CHUNK_ROWS)):
-        if max(map(len, chunk)) > width:
-            for at, row in enumerate(chunk):
+    while block := list(islice(records, min(_BLOCK_ROWS, _BLOCK_CELLS // width))):
+        if max(map(len, block)) > width:
+            for at, row in enumerate(block):
                 if "".join(row[width:]).strip():
                     cause = f"the row has more cells than the header's {width}: is a separator not in quotes?"
                     skipped.append(Fault(file, first + count + at, cause))
-                    chunk[at] = ()
-        padded = pc.list_slice(pa.array(chunk, pa.list_(pa.string())), 0, width, return_fixed_size_list=True)
-        cells = _trimmed(padded.values)
-        for column, pieces in enumerate(chunks):
-            pieces.append(cells.take(np.arange(column, len(cells), width)))
-        count += len(chunk)
-    columns = [pa.chunked_array(chunks.pop(0), pa.string()).combine_chunks() for _ in names]
+                    block[at] = ()
+        padded = pc.list_slice(pa.array(block, pa.list_(pa.string())), 0, width, return_fixed_size_list=True)
+        packed = [_packed(padded.values[column::width]) for column in range(width)]
+        kept = np.logical_or.reduce([cells.is_valid().to_numpy(zero_copy_only=False) for cells in packed])
+        blocks.append([cells.filter(kept) for cells in packed])
+        rows.append(first + count + np.flatnonzero(kept))
+        count += len(block)
+    columns, numbers = _columns(blocks), np.concatenate(rows)
 
-    kept = np.logical_or.reduce([column.is_valid().to_numpy(zero_copy_only=False) for column in columns])
-    if kept.any():
-        last = int(np.flatnonzero(kept)[-1])
-        words = [text for column in columns if (text := column[last].as_py()) and not text[-1].isdigit()]
+    if len(numbers):
+        words = [text for column in columns if (text := column[-1].as_py()) and not text[-1].isdigit()]
         if len(words) == 1 and _TOTAL.fullmatch(words[0]):
-            kept[last] = False
-            skipped.append(Fault(file, first + last, "the row holds totals"))
-    if not kept.all():
-        columns = [column.filter(kept) for column in columns]
-    return Table(file, names, columns, first + np.flatnonzero(kept), dialect, skipped=skipped)
+            skipped.append(Fault(file, int(numbers[-1]), "the row holds totals"))
+            columns, numbers = [column[:-1] for column in columns], numbers[:-1]
+    return Table(file, names, columns, numbers, dialect, skipped=skipped)
 
 
-def _trimmed(cells: Any) -> Any:
-    cells = pc.utf8_trim(cells, " \t\r\n\0\N{NO-BREAK SPACE}\N{IDEOGRAPHIC SPACE}")
-    return pc.if_else(pc.equal(cells, ""), None, cells)
+def _columns(blocks: list[list[Any]]) -> list[Any]:
+    return [pa.chunked_array(pieces) for pieces in zip(*blocks, strict=True)]
+
+
+def _packed(cells: Any) -> Any:
+    """One block of a column, trimmed, with each distinct text held once and null for an empty cell."""
+    coded = cells.dictionary_encode()
+    texts = pc.utf8_trim(coded.dictionary, " \t\r\n\0\N{NO-BREAK SPACE}\N{IDEOGRAPHIC SPACE}")
+    places = pa.array(np.arange(len(texts), dtype=np.int16), mask=np.array(pc.equal(texts, "")))
+    return pa.DictionaryArray.from_arrays(places.take(coded.indices), texts)

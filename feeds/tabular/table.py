@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from ...models.inputs import Floats
 from ...schemas.record import DAY, InvalidInput
 from .cells import FLAGS, MISSING, DateOrder, Dialect, Mark, name_key, number_readings
-from .dates import day_readings, in_utc, split_moments
+from .dates import Moments, day_readings, in_utc, split_moments
 
 K = TypeVar("K")
 
@@ -52,7 +52,7 @@ class Table:
     file: str
     names: Sequence[str]
     columns: Sequence[Any]
-    """Arrow arrays: trimmed text with null for an empty cell, or Parquet's numbers and times."""
+    """Arrow arrays in blocks: dictionary-encoded text with null for an empty cell, or Parquet's own types."""
     rows: NDArray[np.int64]
     """Each record's row number."""
     dialect: Dialect
@@ -72,7 +72,7 @@ class Table:
 
     def coded(self, name: str, *, verbatim: bool = False) -> tuple[list[str | None], NDArray[np.int32]]:
         """The distinct texts, and each row's place among them. `verbatim` keeps `NA`, which may be sodium."""
-        encoded = self._cells(name).cast(pa.string()).dictionary_encode(null_encoding="encode")
+        encoded = self._cells(name).cast(pa.string()).dictionary_encode("encode").combine_chunks()
         gaps = set() if verbatim else self._gaps()
         texts = [
             None if text is None or text.lower() in gaps else _tidy(text)
@@ -93,7 +93,7 @@ class Table:
     def numbers(self, name: str) -> Column:
         cells = self._cells(name)
         if cells.type == pa.float64() or pa.types.is_integer(cells.type):
-            values = cells.to_numpy(zero_copy_only=False).astype(np.float64)
+            values = cells.to_numpy().astype(np.float64)
             codes = [n for word in self.dialect.missing for n in number_readings(word).values()]
             faults = [self.fault(i, f"{name} is infinite") for i in np.flatnonzero(np.isinf(values)).tolist()]
             return Column(np.where(np.isinf(values) | np.isin(values, codes), nan, values), faults)
@@ -102,7 +102,7 @@ class Table:
     def _written_numbers(self, name: str) -> Column:
         texts, codes = self.coded(name)
         readings = [number_readings(text) if text else {} for text in texts]
-        mark = self.dialect.decimal if pa.types.is_string(self._cells(name).type) else "."
+        mark = self.dialect.decimal if pa.types.is_dictionary(self._cells(name).type) else "."
         if mark is None and (unclear := _unclear(readings)) is not None:
             mark = self._decimal_mark(readings, texts[unclear] or "")
             if mark is None:
@@ -122,40 +122,47 @@ class Table:
             cells = self._cells(name)
         if pa.types.is_timestamp(cells.type) and cells.type.tz:
             exact = cells.cast(pa.timestamp("ms", "UTC"), safe=False).cast(pa.int64())
-            return Column(exact.to_numpy(zero_copy_only=False).astype(np.float64), [])
-        cells = cells.cast(pa.string())
-        moments = split_moments(cells)
-        days, codes, gaps = moments.days.dictionary.to_pylist(), moments.days.indices.to_numpy(), self._gaps()
-        readings = [day_readings(day) for day in days]
-        order = self.dialect.dates
+            return Column(exact.to_numpy().astype(np.float64), [])
+        blocks = [split_moments(block.cast(pa.string())) for block in cells.chunks if len(block)]
+        starts = self._day_starts(name, blocks)
+        # A database writes a column of dates as so many midnights.
+        only_dates = end_of_day and not any(
+            np.nan_to_num(block.each(starts) % DAY + np.nan_to_num(block.clock)).any() for block in blocks
+        )
+        values, faults, first = np.empty(len(self)), [], 0
+        gaps = self._gaps() | {""}
+        for block in blocks:
+            day = block.each(starts)
+            bare = ~block.has_clock & (day % DAY == 0) | only_dates & (block.clock == 0)
+            local = day + np.where(bare, DAY - 1, np.where(block.has_clock, block.clock, 0))
+            utc = local - block.offset
+            if (naive := np.isnan(utc) & ~np.isnan(local)).any():
+                if zone is None:
+                    fault = self.fault(first + int(naive.argmax()), f"{name} has no UTC offset")
+                    raise InvalidInput("naive-time", f'{fault}: set timezone, such as "Europe/London"')
+                utc[naive] = in_utc(local[naive], zone)
+            given = np.array([text.lower() not in gaps for text in block.days], bool)[block.day_codes]
+            utc[~given | (bare & (not end_of_day))] = nan
+            for index in np.flatnonzero(given & np.isnan(utc)).tolist():
+                cause = f"came twice or never in {zone}, as the clocks changed: give its UTC offset"
+                if np.isnan(local[index]) or bare[index]:
+                    cause = "has no time of day" if bare[index] else "is not a date and time"
+                shown = _shown(str(cells[first + index].as_py()))
+                faults.append(self.fault(first + index, f"{name} {shown} {cause}"))
+            values[first : (first := first + len(utc))] = utc
+        return Column(values, faults)
+
+    def _day_starts(self, name: str, blocks: Sequence[Moments]) -> dict[str, float]:
+        """When each day that is written in the column begins, on the local calendar."""
+        days = list(dict.fromkeys(day for block in blocks for day in block.days))
+        readings, order = [day_readings(day) for day in days], self.dialect.dates
         if order is None and (unclear := _unclear(readings)) is not None:
             order = self._date_order(readings)
             if order is None:
+                codes = np.concatenate([b.each({day: n for n, day in enumerate(days)}) for b in blocks])
                 cause = f"{name} {days[unclear]!r} could be day-first or month-first"
                 raise self._ambiguous(codes, unclear, cause, 'dates = "day-first" or dates = "month-first"')
-        day = np.array(_chosen(readings, order), np.float64)[codes]
-        bare = ~moments.has_clock & (day % DAY == 0)
-        if end_of_day and not np.nan_to_num(day % DAY + np.nan_to_num(moments.clock)).any():
-            bare |= moments.clock == 0  # a database writes a column of dates as so many midnights
-        local = day + np.where(bare, DAY - 1, np.where(moments.has_clock, moments.clock, 0))
-        values = local - moments.offset
-        if (naive := np.isnan(values) & ~np.isnan(local)).any():
-            if zone is None:
-                fault = self.fault(int(naive.argmax()), f"{name} has no UTC offset")
-                raise InvalidInput("naive-time", f'{fault}: set timezone, such as "Europe/London"')
-            values[naive] = in_utc(local[naive], zone)
-        if not end_of_day:
-            values[bare] = nan
-
-        given = cells.is_valid().to_numpy(zero_copy_only=False)
-        given &= ~np.array([bool(day) and day.lower() in gaps for day in days], bool)[codes]
-        faults = []
-        for index in np.flatnonzero(given & np.isnan(values)).tolist():
-            cause = f"came twice or never in {zone}, as the clocks changed: give its UTC offset"
-            if np.isnan(local[index]) or bare[index]:
-                cause = "has no time of day" if bare[index] else "is not a date and time"
-            faults.append(self.fault(index, f"{name} {_shown(cells[index].as_py())} {cause}"))
-        return Column(np.where(given, values, nan), faults)
+        return dict(zip(days, _chosen(readings, order), strict=True))
 
     def _cells(self, name: str) -> Any:
         found = [i for i, other in enumerate(self.names) if other == name] or [
@@ -210,8 +217,9 @@ class Table:
 
     def _evidence(self, read: Callable[[str], K], pattern: str) -> Iterator[K]:
         for cells in self.columns:
-            if pa.types.is_string(cells.type):
-                like = cells.filter(pc.match_substring_regex(cells, pattern)).unique()
+            if pa.types.is_dictionary(cells.type):
+                texts = pa.chunked_array([block.dictionary for block in cells.chunks], pa.string())
+                like = texts.filter(pc.match_substring_regex(texts, pattern)).unique()
                 yield from map(read, like[:_CELLS_AS_EVIDENCE].to_pylist())
 
 

@@ -167,3 +167,26 @@ def test_times_that_are_none_or_two_are_faults(read):
     assert [(f.row, "clocks changed" in f.cause) for f in faults] == [
         (2, True), (3, True), (4, False), (5, False), (7, False),
     ]  # fmt: skip
+
+
+def test_a_long_table_is_read_as_one(read):
+    """Only the last rows show the order of dates and the decimal mark, and rows keep their numbers."""
+    rows = [f"{n};1,250;03/06/2024 08:00" for n in range(70_000)]
+    table = read("\n".join(["id;x;at", *rows, ";;", "a;2,5;13/06/2024 09:00", "b;high;never", "Total;9;"]))
+    numbers, times = table.numbers("x"), table.times("at", "UTC")
+    assert table.texts("id")[-3:] == ["69999", "a", "b"]
+    assert numbers.values[[0, -3, -2]].tolist() == [1.25, 1.25, 2.5]
+    assert times.values[[0, -3, -2]].tolist() == [utc(2024, 6, 3, 8)] * 2 + [utc(2024, 6, 13, 9)]
+    assert [fault.row for fault in (*numbers.faults, *times.faults, *table.skipped)] == [
+        70_004,
+        70_004,
+        70_005,
+    ]
+    assert table.columns[2].nbytes < 3 * len(table)
+
+
+def test_a_table_with_no_rows(read, tmp_path):
+    pq.write_table(pa.table({"id": ["a"], "x": [1.5]})[:0], tmp_path / "t.parquet")
+    for table in (read("id,x\n"), read_table(tmp_path / "t.parquet", ["id", "x"])):
+        assert table.texts("id") == table.numbers("x").strict().tolist() == []
+        assert table.times("id", "UTC").strict().tolist() == []

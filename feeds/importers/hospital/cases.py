@@ -2,13 +2,16 @@
 
 from dataclasses import dataclass, field
 from math import isnan
+from typing import NamedTuple
 
-from numpy.typing import ArrayLike
+import numpy as np
+from numpy.typing import NDArray
 
 from ....schemas import his
 from ....schemas.checks import check_id
 from ....schemas.record import DAY, HOUR, MINUTE, SECOND, InvalidInput
 from ....schemas.units import plain_name
+from ....streams.packing import Recording
 from ..intake import Draft, Place
 from .mapping import BOOKING_TEXTS, MEASURES, STEPS
 from .sheet import Sheet
@@ -33,14 +36,27 @@ _ASA = {
 }
 
 
+class Readings(NamedTuple):
+    """One channel's, in 8 bytes each: they are all held until the last file has been read."""
+
+    channel: str
+    after_ms: NDArray[np.int32]
+    """Since the operation began."""
+    values: NDArray[np.float32]
+
+
 @dataclass
 class Operation:
     draft: Draft
     place: Place
     began_at: int
     ended_at: int
-    readings: list[tuple[str, ArrayLike, ArrayLike]] = field(default_factory=list)
+    readings: list[Readings] = field(default_factory=list)
     charted: set[tuple[float, his.Body]] = field(default_factory=set)
+
+    def recording(self) -> Recording:
+        began_at = np.int64(self.began_at)
+        return self.draft.recording((name, began_at + after, values) for name, after, values in self.readings)
 
 
 def read_cases(sheet: Sheet, operations: dict[str, Operation]) -> None:

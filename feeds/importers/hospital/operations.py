@@ -33,6 +33,7 @@ def read_hospital(paths: Iterable[Path], mapping: Mapping, intake: Intake) -> It
             _READERS[name](sheet, operations)
             where = f"{file}, sheet {layout.sheet}" if layout.sheet else str(file)
             unread[where] = unread.get(where, sheet.unread()) & sheet.unread()
+            del sheet  # or it is still held while the next is read
         if not operations:
             cause = f": {intake.first_rejections[0]}" if intake.first_rejections else ""
             raise InvalidInput("bad-table", f"{files[name][0]} has no case that can be read{cause}")
@@ -40,5 +41,4 @@ def read_hospital(paths: Iterable[Path], mapping: Mapping, intake: Intake) -> It
         f"{f} has columns that were not read: {', '.join(sorted(c))}" for f, c in unread.items() if c
     ]
     for operation_id in sorted(operations, key=lambda key: (operations[key].began_at, key)):
-        operation = operations.pop(operation_id)
-        yield operation.draft.recording(operation.readings)
+        yield operations.pop(operation_id).recording()

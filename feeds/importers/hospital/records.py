@@ -21,9 +21,9 @@ from ....schemas.units import (
     standard_drug,
     standard_route,
 )
-from ...measures import in_standard_unit
+from ...measures import as_float32, in_standard_unit
 from ...tabular.cells import name_key
-from .cases import LONGEST, Operation
+from .cases import LONGEST, Operation, Readings
 from .sheet import Sheet
 
 LABS_BEFORE = 90 * DAY
@@ -56,14 +56,16 @@ def read_vitals(sheet: Sheet, operations: Operations) -> None:
         rows = rows[~np.isnan(times[rows])]
         near = (times[rows] >= operation.began_at - DAY) & (times[rows] <= operation.began_at + LONGEST)
         sheet.reject(rows[~near], "time is days away from the operation: is its date right?")
-        owned.append((operation, rows[near], times[rows[near]].astype(np.int64)))
-        usable[rows[near]] = True
+        rows = rows[near].astype(np.int32)
+        owned.append((operation, rows, (times[rows] - operation.began_at).astype(np.int32)))
+        usable[rows] = True
+    del times
     for channel, values in _long(sheet) if "channel" in sheet else _wide(sheet):
         values = np.where(usable, values, np.nan)
         sheet.intake.note_artefacts(channel, values, sheet.table.file, sheet.table.rows)
-        for operation, rows, at in owned:
+        for operation, rows, after_ms in owned:
             if (read := ~np.isnan(values[rows])).any():
-                operation.readings.append((channel, at if read.all() else at[read], values[rows[read]]))
+                operation.readings.append(Readings(channel, after_ms[read], as_float32(values[rows[read]])))
 
 
 def _wide(sheet: Sheet) -> Iterator[tuple[str, Floats]]:
