@@ -2,24 +2,18 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
-import fastavro
 import pyarrow as pa
 import pyarrow.compute as pc
-from fastavro.write import Writer
 from pyarrow import csv, parquet
 
 from ..tabular.spreadsheet import as_text, from_text
+from .avro import avro_batches, avro_writer
 from .layout import INSTANT, Encoding
 
 _BATCH_ROWS = 20_000
-_AVRO_TYPES = {
-    pa.string(): "string", pa.int64(): "long", pa.float32(): "float", pa.float64(): "double",
-    pa.bool_(): "boolean", INSTANT: {"type": "long", "logicalType": "timestamp-millis"},
-}  # fmt: skip
 
 
 @contextmanager
@@ -32,16 +26,8 @@ def table_writer(path: Path, schema: Any, encoding: Encoding) -> Iterator[Callab
             with csv.CSVWriter(file, schema) as writer:
                 yield lambda table: writer.write_table(_each_text(table, as_text))
         else:
-            fields = [{"name": f.name, "type": ["null", _AVRO_TYPES[f.type]]} for f in schema]
-            avro = Writer(file, {"type": "record", "name": path.stem, "fields": fields}, codec="deflate")
-
-            def write(table: Any) -> None:
-                for batch in table.cast(in_milliseconds(schema)).to_batches(_BATCH_ROWS):
-                    for row in batch.to_pylist():
-                        avro.write(row)
-
-            yield write
-            avro.flush()
+            with avro_writer(file, path.stem, schema) as write:
+                yield write
 
 
 def table_batches(path: Path, schema: Any, encoding: Encoding) -> Iterator[Any]:
@@ -60,14 +46,9 @@ def table_batches(path: Path, schema: Any, encoding: Encoding) -> Iterator[Any]:
             read = csv.open_csv(file, csv.ReadOptions(use_threads=False), lines, cells)
             batches = (_each_text(batch, from_text) for batch in read)
         else:
-            rows = fastavro.reader(file)
-            chunks = iter(lambda: list(islice(rows, _BATCH_ROWS)), [])
-            batches = (pa.RecordBatch.from_pylist(chunk, schema) for chunk in chunks)
-        yield from (batch.cast(in_milliseconds(schema)) for batch in batches)
-
-
-def in_milliseconds(schema: Any) -> Any:
-    return pa.schema([field.with_type(pa.int64()) if field.type == INSTANT else field for field in schema])
+            batches = avro_batches(file, path.stem, schema)
+        plain = pa.schema([f.with_type(pa.int64()) if f.type == INSTANT else f for f in schema])
+        yield from (batch.cast(plain) for batch in batches)
 
 
 def _each_text(table: Any, change: Callable[[str], str]) -> Any:

@@ -4,6 +4,8 @@ import csv
 from collections import defaultdict
 
 import pytest
+from avro.datafile import DataFileReader
+from avro.io import DatumReader
 from msgspec.structs import replace
 from typer.testing import CliRunner
 
@@ -126,3 +128,13 @@ def test_nothing_is_overwritten_and_a_changed_export_is_refused(archive, tmp_pat
     assert "has changed" in str(periop(tmp_path / "b.db", "import", "export", folder).exception)
     (folder / "manifest.json").unlink()
     assert "not a finished export" in str(periop(tmp_path / "b.db", "import", "export", folder).exception)
+
+
+def test_apache_avro_reads_what_the_csv_export_holds(archive, tables, tmp_path):
+    periop(archive, "export", tmp_path / "out", "--format", "avro")
+    for name, rows in tables.items():
+        with DataFileReader((tmp_path / "out" / f"{name}.avro").open("rb"), DatumReader()) as file:
+            read = list(file)
+        assert sorted(list(row) for row in read) == sorted(list(row) for row in rows)
+        if name == "vitals":
+            assert sum(row["spo2"] or 0 for row in read) == sum(float(row["spo2"] or 0) for row in rows) > 0
