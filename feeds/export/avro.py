@@ -41,7 +41,8 @@ def avro_batches(file: BinaryIO, name: str, schema: Any) -> Iterator[Any]:
     # A block does not say where its rows end. With their count before it and 0 after, it is an Avro array.
     rows = {"name": "rows", "type": {"type": "array", "items": _row(name, schema)}}
     as_array = json.dumps({"type": "record", "name": "block", "fields": [rows]})
-    for block in fastavro.block_reader(file):
+    blocks: Iterator[Any] = fastavro.block_reader(file)
+    for block in blocks:
         count = BytesIO()
         fastavro.schemaless_writer(count, "long", block.num_records)
         decoded = pyruhvro.deserialize_array([count.getvalue() + block.bytes_.getvalue() + b"\0"], as_array)
