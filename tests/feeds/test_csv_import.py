@@ -115,7 +115,10 @@ def test_long_vitals_equal_wide_ones(site):
         ("doses.csv", "T-1001,2024-06-14 08:15:00,Fentanyl,,mcg,IV", "has no amount"),
         ("labs.csv", "004417,2024-05-29 10:12:00,,Hb,129,g/dL", "haemoglobin 1290 is outside"),
         ("labs.csv", "004417,2024-05-29 10:12:00,,Hb,<5,g/dL", "'<5' is not a number"),
-        ("labs.csv", "4417,2024-05-29 10:12:00,,Hb,12,g/dL", "no operation"),
+        ("labs.csv", "4417,2024-05-29 10:12:00,,Hb,12,g/dL", "patient '4417' is not among the cases"),
+        ("labs.csv", "004417,2023-05-29 10:12:00,,Hb,12,g/dL", "no operation within 90 days"),
+        ("labs.csv", "004417,,,Hb,12,g/dL", "has no time"),
+        ("labs.csv", ",2024-05-29 10:12:00,,Hb,12,g/dL", "has no patient_id"),
         ("vitals.csv", "T-1001,2042-06-14 08:10:00,76,,,,", "in the future"),
         ("vitals.csv", "T-1001,2023-06-14 08:10:00,76,,,,", "days away from the operation"),
         ("pain.csv", "T-1001,2024-06-14 09:12:00,60", "outside 0 to 10"),
@@ -151,6 +154,20 @@ def test_a_bad_cell_costs_only_itself(site):
 def test_a_death_that_cannot_be_read_is_not_a_survival(site, old, new):
     site.edit("outcomes.csv", old, new)
     assert label("in-hospital-death", site.events("T-1002"), 0) is None
+
+
+@pytest.mark.parametrize(("old", "new"), [("T-1001,0", "T-1001,#DIV/0!"), ("2024-07-26", "July")])
+def test_another_bad_outcome_does_not_cost_the_discharge(site, old, new):
+    site.edit("outcomes.csv", old, new)
+    assert label("in-hospital-death", site.events("T-1001"), 0) is False
+    assert len(site.rejections()) == 1
+
+
+def test_a_folder_s_files_may_be_named_with_a_star(site):
+    site.read()
+    mapping = read_toml(site.folder / "mapping.toml", Mapping)
+    named = read_hospital(site.folder.glob("*"), mapping, Intake(NOW))
+    assert {r.operation_id: r.events for r in named} == {k: r.events for k, r in site.recordings.items()}
 
 
 @pytest.mark.parametrize(

@@ -156,6 +156,7 @@ def read_outcomes(sheet: Sheet, owners: list[Operation | None]) -> None:
     sheet.require("icu_hours", "discharged", "died_in_hospital", "died", "last_seen_alive")
     icu_hours, in_hospital = sheet.numbers("icu_hours").tolist(), sheet.flags("died_in_hospital")
     times = {name: sheet.times(name, end_of_day=True) for name in ("discharged", "died", "last_seen_alive")}
+    no_death = sheet.blank("died")
     done = set()
     for index, operation in enumerate(owners):
         if operation is None:
@@ -182,8 +183,8 @@ def read_outcomes(sheet: Sheet, owners: list[Operation | None]) -> None:
                 sheet.reject([index], "died_in_hospital needs the date in died or discharged")
         else:
             # Without the flag or a column of deaths, a discharge may just as well be a death.
-            alive = died_here is False or ("died" in sheet and "died_in_hospital" not in sheet) or died
-            if left and not (alive and (died_here is False or place[1] not in sheet.faulty)):
+            alive = died_here is False or died or (no_death[index] and "died_in_hospital" not in sheet)
+            if left and not alive:
                 sheet.reject([index], "the discharge is left out: nothing says that the patient was alive")
             elif left or died_here is False:
                 draft.add_discharge(left or after, place, died=False)

@@ -167,13 +167,16 @@ def _by_patient(sheet: Sheet, operations: Operations, times: list[float]) -> lis
         if operation.draft.patient_id:
             of_patient[operation.draft.patient_id].append(operation)
     patients, codes = sheet.ids("patient_id")
-    found = [
-        [o for o in of_patient[patients[code] or ""] if o.began_at - LABS_BEFORE <= at <= o.ended_at]
-        for code, at in zip(codes.tolist(), times, strict=True)
-    ]
-    sheet.reject_gaps(
-        [i for i, owners in enumerate(found) if not owners], "operation within 90 days after it"
-    )
+    found = []
+    for index, (code, at) in enumerate(zip(codes.tolist(), times, strict=True)):
+        theirs = of_patient.get(patient := patients[code] or "", [])
+        found.append([o for o in theirs if o.began_at - LABS_BEFORE <= at <= o.ended_at])
+        if not patient or isnan(at):
+            sheet.reject_gaps([index], "time" if patient else "patient_id")
+        elif not theirs:
+            sheet.reject([index], f"patient {patient[:40]!r} is not among the cases")
+        elif not found[-1]:
+            sheet.reject_gaps([index], "operation within 90 days after it")
     return found
 
 

@@ -82,6 +82,14 @@ class Sheet:
         texts, codes = self.coded(field)
         return [texts[code] for code in codes.tolist()]
 
+    def blank(self, field: str) -> list[bool]:
+        """Where the table has the field, and the row leaves it empty."""
+        if field not in self:
+            return [False] * len(self)
+        return [
+            not any(cells) for cells in zip(*map(self.table.texts, _each(self.columns[field])), strict=True)
+        ]
+
     def ids(self, field: str) -> tuple[list[str | None], NDArray[np.int32]]:
         texts, codes = self.coded(field)
         for code, text in enumerate(texts):
@@ -170,11 +178,9 @@ def files_by_table(paths: Iterable[Path], mapping: Mapping, intake: Intake) -> d
 
 
 def _files(path: Path) -> Iterator[Path]:
-    if not path.is_dir():
-        yield path
-        return
-    for file in sorted(path.iterdir()):
-        if file.is_file() and file.suffix.lower() != ".toml" and not file.name.startswith((".", "~$")):
+    """Without the mapping and a spreadsheet's lock files, which a shell's `*` names too."""
+    for file in sorted(filter(Path.is_file, path.iterdir())) if path.is_dir() else [path]:
+        if file.suffix.lower() != ".toml" and not file.name.startswith((".", "~$")):
             yield file
 
 
