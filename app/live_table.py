@@ -98,6 +98,5 @@ def _alert(event: AlertEvent) -> Text:
 
 
 def _text(text: str, style: str = "") -> Text:
-    """A sender's text must reach the terminal as one line, with neither markup nor control codes."""
-    printable = "".join(c if c.isprintable() else "\N{REPLACEMENT CHARACTER}" for c in text)
-    return Text(printable, style, no_wrap=True, overflow="ellipsis")
+    """Never read as markup."""
+    return Text(words.printable(text), style, no_wrap=True, overflow="ellipsis")

@@ -1,9 +1,10 @@
 """Flags that several commands share."""
 
+from datetime import UTC, datetime
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
-from typer import Option
+from typer import BadParameter, Option
 
 SettingsFile = Annotated[
     Path | None,
@@ -18,3 +19,20 @@ PolicyFile = Annotated[
     Path | None,
     Option("--policy", envvar="PERIOP_POLICY", exists=True, dir_okay=False, help="A TOML alert policy."),
 ]
+
+
+def time_option(meaning: str) -> Any:
+    def parse(text: str) -> datetime:
+        try:
+            return datetime.fromisoformat(text)
+        except ValueError:
+            raise BadParameter(f"write {text!r} as 2026-03-02, or as 2026-03-02T08:00+01:00") from None
+
+    return Option(parser=parse, metavar="TIME", help=f"{meaning} ISO 8601, in UTC unless it has an offset.")
+
+
+def milliseconds(at: datetime) -> int:
+    """Of what a `time_option` gives."""
+    from ..schemas.record import instant
+
+    return instant(at.replace(tzinfo=at.tzinfo or UTC))

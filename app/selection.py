@@ -2,28 +2,18 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from datetime import UTC, datetime
+from datetime import datetime
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
+from .options import milliseconds, time_option
+
 if TYPE_CHECKING:
     from ..storage.archive import Archive, OperationRow
 
-_WHEN = "YYYY-MM-DD"
-
-Since = Annotated[
-    datetime | None,
-    Option(
-        parser=datetime.fromisoformat,
-        metavar=_WHEN,
-        help="Operations that began at or after this date or ISO time. UTC, unless it has an offset.",
-    ),
-]
-Until = Annotated[
-    datetime | None,
-    Option(parser=datetime.fromisoformat, metavar=_WHEN, help="Operations that began before this."),
-]
+Since = Annotated[datetime | None, time_option("Operations that began at or after this.")]
+Until = Annotated[datetime | None, time_option("Operations that began before this.")]
 Theatres = Annotated[list[str] | None, Option("--theatre", help="Only this theatre. Repeatable.")]
 Procedures = Annotated[list[str] | None, Option("--procedure", help="Only this procedure. Repeatable.")]
 OperationIds = Annotated[list[str] | None, Option("--operation", help="Only this operation id. Repeatable.")]
@@ -39,10 +29,10 @@ def select(
     operation_ids: list[str] | None,
 ) -> "list[OperationRow]":
     """Finding none is an error, so that a mistyped filter cannot pass for a clean result."""
-    from ..schemas.record import InvalidInput, instant
+    from ..schemas.record import InvalidInput
     from ..storage.archive import Selection
 
-    start, end = (instant(at.replace(tzinfo=at.tzinfo or UTC)) if at else None for at in (since, until))
+    start, end = (milliseconds(at) if at else None for at in (since, until))
     selection = Selection(start, end, theatres or (), procedures or (), operation_ids or ())
     rows = archive.operations(selection)
     if absent := set(operation_ids or ()) - {row.operation_id for row in rows}:
@@ -57,12 +47,15 @@ def select(
 
 @contextmanager
 def progress_bar(title: str, total: int) -> Iterator[Callable[[int], None]]:
-    """Drawn on standard error, if that is a terminal. Call what it gives with how many more are done."""
-    from rich.console import Console
-    from rich.progress import MofNCompleteColumn, Progress
+    """One of `task_bars`. Call what it gives with how many more are done."""
+    from .progress import task_bars
 
-    console = Console(stderr=True)
-    columns = *Progress.get_default_columns(), MofNCompleteColumn()
-    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
-        task = bar.add_task(title, total=total)
-        yield lambda done: bar.advance(task, done)
+    done = 0
+
+    def advance(more: int) -> None:
+        nonlocal done
+        report(title, done := done + more, total)
+
+    with task_bars() as report:
+        advance(0)
+        yield advance

@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import os
-import signal
 import threading
 from collections.abc import Collection, Sequence
 from contextlib import suppress
@@ -29,6 +28,7 @@ from .errors import explain
 from .logs import log_as_json
 from .probes import serve_probes
 from .settings import Settings, read_toml
+from .signals import stop_on_signals
 
 log = logging.getLogger(__name__)
 
@@ -63,13 +63,6 @@ def worker_for(
     if "sink" in roles:
         worker.archive = Archive(connect(settings.database_url(), create=True))  # the sink migrates it
     return worker
-
-
-def stop_on_signals() -> asyncio.Event:
-    stop = asyncio.Event()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    return stop
 
 
 def serve(worker: Worker, http: str | None = None) -> None:

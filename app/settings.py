@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import msgspec
-from pydantic import SecretStr, ValidationError
+from pydantic import Field, SecretStr, ValidationError
 from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
 
 from ..schemas.record import InvalidInput
@@ -24,15 +24,19 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 MIN_KEY_LENGTH = 16
+_ADDRESS = re.compile(
+    r"(?:(?:kafka|plaintext)://)?(?P<address>(?:[\w-]+(?:\.[\w-]+)*\.?|\[[\w:.%]+\])(?::(?P<port>\d+))?)",
+    re.IGNORECASE,
+)
 
 
 class Settings(BaseSettings):
     model_config = SettingsConfigDict(
-        env_prefix="PERIOP_", env_nested_delimiter="__", hide_input_in_errors=True
+        env_prefix="PERIOP_", env_nested_delimiter="__", env_ignore_empty=True, hide_input_in_errors=True
     )
 
     broker: str = "localhost:9092"
-    prefix: str = "periop"
+    prefix: str = Field("periop", min_length=1)
     topics: dict[str, str] = {}
     kafka: KafkaSettings = KafkaSettings()
     registry: RegistrySettings = RegistrySettings()
@@ -64,7 +68,7 @@ class Settings(BaseSettings):
                 if value is not None:
                     cls.__pydantic_validator__.validate_assignment(settings, name, value)
         except ValidationError as error:
-            faults = (f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}" for fault in error.errors())
+            faults = (_fault(".".join(map(str, f["loc"])), f["type"], f["msg"]) for f in error.errors())
             raise InvalidInput("bad-setting", f"in the settings, {'; '.join(faults)}") from None
         return settings
 
@@ -79,7 +83,7 @@ class Settings(BaseSettings):
                 raise InvalidInput("bad-setting", f"{name} is named for {uses} topics: each needs its own")
             if not re.fullmatch(r"[A-Za-z0-9._-]{1,249}", name):
                 raise InvalidInput("bad-setting", f"{name!r} is no topic name: use letters, digits and . _ -")
-        broker = ",".join(address.strip().removeprefix("kafka://") for address in self.broker.split(","))
+        broker = ",".join(map(_address, self.broker.split(",")))
         framing, kafka = self.registry.framing(topics), self.kafka
         return Cluster(broker, self.prefix, self.topics, framing, kafka.transport(), kafka.login())
 
@@ -118,6 +122,24 @@ class Settings(BaseSettings):
             return msgspec.convert(getattr(self, name), kind, strict=False)
         except msgspec.ValidationError as error:
             raise InvalidInput("bad-setting", f"[{name}]: {error}") from None
+
+
+def _fault(name: str, kind: str, message: str) -> str:
+    if kind != "extra_forbidden":
+        return f"{name}: {message.removeprefix('Value error, ')}"
+    if (last := name.rpartition(".")[2]) in Settings.model_fields:
+        return f"there is no {name}: {last} goes above the file's first [table]"
+    return f"there is no {name}"
+
+
+def _address(text: str) -> str:
+    match = _ADDRESS.fullmatch(text.strip())
+    if not match or int(match["port"] or 0) > 65_535:  # it is not quoted, since a URL may hold a password
+        raise InvalidInput(
+            "bad-setting",
+            "write the broker as host:port, or several with commas between. TLS and a login go under [kafka]",
+        )
+    return match["address"]
 
 
 def read_toml(file: Path, kind: type[T]) -> T:

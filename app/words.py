@@ -30,6 +30,11 @@ _REASONS = {
 }
 
 
+def printable(text: str) -> str:
+    """A sender's text must reach the terminal as one line, with no control codes."""
+    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
 def plain(symbol: str) -> str:
     return symbol.replace("_", " ").capitalize()
 

@@ -26,20 +26,19 @@ def board(
 ) -> None:
     """Serve the live theatre board, with a page for each operation."""
     import asyncio
-    import signal
     import sys
 
     from ..board import serve_board
     from ..board.access import is_loopback, tls_context
     from ..settings import Settings
+    from ..signals import stop_on_signals
 
     settings = Settings.load(settings_file, broker=broker, database=database)
     password = settings.board_password.get_secret_value() if settings.board_password else None
     tls = tls_context(certificate) if certificate else None
 
     async def serve() -> None:
-        stop = asyncio.Event()
-        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stop.set)
+        stop = stop_on_signals()
         async with serve_board(
             settings.cluster(), settings.archive(), host, port, password=password, tls=tls
         ) as url:

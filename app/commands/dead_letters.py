@@ -2,14 +2,16 @@
 
 import json
 import sys
-from datetime import UTC, datetime
+from datetime import datetime
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Option, Typer
 
-from ..options import Broker, Database, Json, SettingsFile
+from ..options import Broker, Database, Json, SettingsFile, milliseconds, time_option
 
 if TYPE_CHECKING:
+    from sqlalchemy import Engine
+
     from ...storage.letters import Which
 
 app = Typer(
@@ -17,31 +19,35 @@ app = Typer(
 )
 
 Reasons = Annotated[list[str] | None, Option("--reason", help="Only this reason. Repeatable.")]
-Topics = Annotated[list[str] | None, Option("--topic", help="Only from this topic. Repeatable.")]
-Since = Annotated[
-    datetime | None,
-    Option(
-        parser=datetime.fromisoformat,
-        metavar="TIME",
-        help="Refused at or after this. UTC, unless it has an offset.",
-    ),
+Topics = Annotated[
+    list[str] | None, Option("--topic", help="Only from this topic, by its full name, or mllp. Repeatable.")
 ]
+Since = Annotated[datetime | None, time_option("Refused at or after this.")]
 Offset = Annotated[int | None, Option(min=0, max=2**63 - 1, help="Only this source offset.")]
 
 
 def _which(
     reasons: Reasons, topics: Topics, since: Since, offset: Offset, retried_too: bool = False
 ) -> "Which":
-    from ...schemas.record import instant
     from ...storage.letters import Which
 
-    start = instant(since.replace(tzinfo=since.tzinfo or UTC)) if since else None
+    start = milliseconds(since) if since else None
     return Which(reasons or (), topics or (), start, None, offset, retried_too)
 
 
-def _inert(text: str) -> str:
-    """A letter may quote the sender's text, which must not steer the terminal."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+def _tally(counts: dict[str, int]) -> str:
+    from ..words import printable
+
+    by_reason = printable(", ".join(f"{count:,} {reason}" for reason, count in counts.items()))
+    return f"{sum(counts.values()):,} dead letters: {by_reason}" if counts else "no dead letters"
+
+
+def _say_if_none_fit(engine: "Engine", which: "Which") -> None:
+    """So that a mistyped filter cannot pass for a clean result."""
+    from ...storage.letters import Which, count_by_reason
+
+    if not count_by_reason(engine, which) and (others := count_by_reason(engine, Which())):
+        print(f"periop: none fits these flags, of {_tally(others)}", file=sys.stderr)
 
 
 @app.command("list")
@@ -61,10 +67,12 @@ def list_(
     from ...schemas.record import as_datetime
     from ...storage.letters import count_by_reason, newest
     from ..settings import Settings
+    from ..words import printable
 
     engine = Settings.load(settings_file, database=database).archive().engine
     which = _which(reasons, topics, since, offset, retried_too)
     counts, filed = count_by_reason(engine, which), newest(engine, which, limit)
+    _say_if_none_fit(engine, which)
     total = sum(counts.values())
     if raw:
         sys.stdout.buffer.writelines(letter.value or b"" for letter, _ in reversed(filed))
@@ -82,10 +90,10 @@ def list_(
             when = f"{as_datetime(letter.failed_at):%Y-%m-%d %H:%M:%S}Z"
             where = f"{letter.topic} {letter.partition}@{letter.source_offset}"
             print(
-                _inert(f"{when} {where} {letter.reason}: {letter.message}") + " (retried)" * bool(retried_at)
+                printable(f"{when} {where} {letter.reason}: {letter.message}")
+                + " (retried)" * bool(retried_at)
             )
-        by_reason = _inert(", ".join(f"{count:,} {reason}" for reason, count in counts.items()))
-        print(f"{total:,} dead letters: {by_reason}" if total else "no dead letters")
+        print(_tally(counts))
 
 
 @app.command()
@@ -110,6 +118,7 @@ def retry(
 
     settings = Settings.load(settings_file, broker=broker, database=database)
     archive, which = settings.archive(), replace(_which(reasons, topics, since, offset), until=wall_clock())
+    _say_if_none_fit(archive.engine, which)
     sent = asyncio.run(retry_letters(settings.cluster(), archive, which, wall_clock()))
     left = sum(count_by_reason(archive.engine, which).values())
     summary = f"sent {sent:,} again" + f"; {left:,} hold no record for an input topic" * bool(left)

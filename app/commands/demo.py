@@ -5,6 +5,8 @@ from typing import Annotated
 
 from typer import Option, Typer
 
+from .simulate import Speed
+
 app = Typer()
 
 
@@ -12,7 +14,7 @@ app = Typer()
 def demo(
     operations: Annotated[int, Option(min=1, max=10_000, help="How many in all.")] = 20,
     seed: Annotated[int, Option(min=0, help="Another gives other patients.")] = 3,
-    speed: Annotated[str, Option(metavar="X|max", help="How many times real time.")] = "120",
+    speed: Speed = "120",
     folder: Annotated[
         Path | None,
         Option("--dir", file_okay=False, help="Where archive.db goes. Default: a new temporary one."),
@@ -29,7 +31,7 @@ def demo(
 
     from ...feeds.stream import parse_speed
     from ..demo import Demo
-    from ..serve import stop_on_signals
+    from ..signals import stop_on_signals
 
     pace = parse_speed(speed)
     folder = folder or Path(tempfile.mkdtemp(prefix="periop-demo-"))

@@ -1,11 +1,12 @@
 """periop hl7"""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Exit, FileBinaryRead, Option, Typer
 
 from ..options import Broker, Json, SettingsFile
+from .simulate import CorrectionShare, LateShare, Operations, Seed, Speed, TheatreCount
 
 if TYPE_CHECKING:
     from contextlib import AbstractAsyncContextManager
@@ -34,8 +35,8 @@ def parse(files: Files, timezone: Timezone = None, site_file: SiteFile = None) -
     """Print the events that messages give, as JSON lines, and say what was skipped. Nothing is sent."""
     import sys
 
-    from ...feeds.hl7.dry_run import dry_run
     from ...streams.wall_clock import wall_clock
+    from ..dry_run import dry_run
 
     texts = ((file.name, file.read()) for file in files)
     if dry_run(texts, _site(site_file, timezone), wall_clock(), sys.stdout, sys.stderr):
@@ -58,7 +59,9 @@ def listen(
     accept_test_data: Annotated[
         bool, Option("--accept-test-data", help="Take messages whose MSH-11 is T or D. Not for production.")
     ] = False,
-    metrics_port: Annotated[int | None, Option(help="Serve Prometheus metrics on this port.")] = None,
+    metrics_port: Annotated[
+        int | None, Option(min=0, max=65_535, help="Serve Prometheus metrics on this port.")
+    ] = None,
     broker: Broker = None,
     settings_file: SettingsFile = None,
 ) -> None:
@@ -68,6 +71,7 @@ def listen(
     from ...feeds.hl7 import listener
     from ..logs import log_as_json
     from ..settings import Settings
+    from ..signals import stop_on_signals
 
     log_as_json()
     door = listener.Door(
@@ -81,7 +85,12 @@ def listen(
         accept_test_data=accept_test_data,
     )
     cluster = Settings.load(settings_file, broker=broker).cluster()
-    asyncio.run(listener.listen(cluster, _site(site_file, timezone), door, metrics_port))
+    site = _site(site_file, timezone)
+
+    async def serve() -> None:
+        await listener.listen(cluster, site, door, metrics_port, stop_on_signals())
+
+    asyncio.run(serve())
 
 
 @app.command()
@@ -91,15 +100,15 @@ def send(files: Files, host: Host = "127.0.0.1", port: Port = 2575, tls_ca: TlsC
 
     from ...feeds.hl7.message import split_messages
     from ...feeds.hl7.mllp import Verdict
+    from ..words import printable
 
     async def send_all() -> bool:
         accepted = True
         async with _sender(host, port, tls_ca) as sender:
             for file in files:
                 for n, (verdict, text) in enumerate(await sender.send([*split_messages(file.read())]), 1):
-                    print(
-                        f"{file.name}, message {n}: {verdict.name.lower().replace('_', ' ')} {text}".strip()
-                    )
+                    answer = f"{verdict.name.lower().replace('_', ' ')} {text}".strip()
+                    print(printable(f"{file.name}, message {n}: {answer}"))
                     accepted &= verdict is Verdict.ACCEPTED
         return accepted
 
@@ -109,13 +118,13 @@ def send(files: Files, host: Host = "127.0.0.1", port: Port = 2575, tls_ca: TlsC
 
 @app.command()
 def simulate(
-    operations: Annotated[int, Option(help="How many in all.")] = 20,
-    seed: Annotated[int, Option(help="Use a new one for each run: it is in the ids.")] = 1,
-    theatres: Annotated[int, Option(help="How many are in use.")] = 8,
-    speed: Annotated[str, Option(help="Times real time, or max.")] = "1",
+    operations: Operations = 20,
+    seed: Seed = 1,
+    theatres: TheatreCount = 8,
+    speed: Speed = "1",
     sample_period: Annotated[float, Option(help="Seconds between monitor messages, 1 to 60.")] = 10,
-    late_share: Annotated[float, Option(help="Of milestones, doses and fluids, charted late.")] = 0.15,
-    correction_share: Annotated[float, Option(help="Of the same, charted wrongly at first.")] = 0.04,
+    late_share: LateShare = 0.15,
+    correction_share: CorrectionShare = 0.04,
     host: Host = "127.0.0.1",
     port: Port = 2575,
     tls_ca: TlsCa = None,
@@ -124,7 +133,6 @@ def simulate(
     """Simulate a theatre suite, and send it to a listener as test messages."""
     import asyncio
     import json
-    from math import inf
 
     from ...feeds.hl7.speaker import hospital_stream
     from ...feeds.simulator.suite import DEFAULT_START, Suite
@@ -135,8 +143,7 @@ def simulate(
         operations, seed, theatres, DEFAULT_START, sample_period, None, late_share, correction_share
     )
     pace = parse_speed(speed)
-    if pace < inf or suite.ends_at() > wall_clock():
-        suite = suite.timed_for(pace, wall_clock())
+    suite = suite.timed_for(pace, wall_clock())
 
     async def speak() -> int:
         async with _sender(host, port, tls_ca) as sender:
@@ -148,8 +155,6 @@ def simulate(
 
 
 def _site(file: Path | None, timezone: str | None) -> "Site":
-    from typing import Any
-
     from ...feeds.hl7.site import Site
     from ..settings import read_toml
 

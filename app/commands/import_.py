@@ -101,11 +101,13 @@ def _read(source: Format, paths: list[Path], mapping: Path | None, intake: "Inta
 
 
 def _print_rejections(intake: "Intake", listing: Path | None) -> None:
+    from ..words import printable
+
     if intake.rejected:
         print(f"{intake.rejected:,} values or rows rejected:")
     for fault in intake.first_rejections[:_SHOWN]:
-        print(f"  {fault}")
+        print(printable(f"  {fault}"))
     if intake.rejected > _SHOWN:
         print(f"  all are in {listing}" if listing else "  and more: --rejected FILE lists them all")
     for note in intake.notes:
-        print(f"note: {note}")
+        print(printable(f"note: {note}"))

@@ -1,28 +1,35 @@
 """periop simulate"""
 
-from datetime import UTC, datetime
+from datetime import datetime
 from typing import Annotated
 
-from typer import Option, Typer
+from typer import BadParameter, Option, Typer
 
-from ..options import Broker, Json, SettingsFile
+from ..options import Broker, Json, SettingsFile, milliseconds, time_option
 
 app = Typer()
+
+Operations = Annotated[int, Option(help="How many in all.")]
+Seed = Annotated[int, Option(help="Use a new one for each run: it is in the ids.")]
+TheatreCount = Annotated[int, Option(help="How many are in use.")]
+Speed = Annotated[str, Option(metavar="X|max", help="How many times real time.")]
+LateShare = Annotated[float, Option(help="Of milestones, doses and fluids, charted late.")]
+CorrectionShare = Annotated[float, Option(help="Of the same, charted wrongly at first.")]
 
 
 @app.command()
 def simulate(
-    operations: Annotated[int, Option(help="How many in all.")] = 20,
-    seed: Annotated[int, Option(help="Use a new one for each run: it is in the ids.")] = 1,
-    theatres: Annotated[int, Option(help="How many are in use.")] = 8,
-    speed: Annotated[str, Option(help="Times real time, or max.")] = "1",
+    operations: Operations = 20,
+    seed: Seed = 1,
+    theatres: TheatreCount = 8,
+    speed: Speed = "1",
     start: Annotated[
-        datetime | None, Option(help="When the first patient enters, in UTC. Default: to suit the speed.")
+        datetime | None, time_option("When the first patient enters. Default: to suit the speed.")
     ] = None,
     sample_period: Annotated[float, Option(help="Seconds between monitor samples, 1 to 60.")] = 5,
     minutes: Annotated[float | None, Option(help="Each operation's length. Default: by procedure.")] = None,
-    late_share: Annotated[float, Option(help="Of milestones, doses and fluids, charted late.")] = 0.15,
-    correction_share: Annotated[float, Option(help="Of the same, charted wrongly at first.")] = 0.04,
+    late_share: LateShare = 0.15,
+    correction_share: CorrectionShare = 0.04,
     dropout_share: Annotated[float, Option(help="Of operations, whose monitor drops out.")] = 0.15,
     by_location: Annotated[
         bool, Option("--by-location", help="Samples name their room and monitor, not their operation.")
@@ -38,17 +45,17 @@ def simulate(
     import asyncio
     import json
     from dataclasses import asdict
-    from math import inf
 
     from ...feeds.archiving import archive_recordings
     from ...feeds.simulator.suite import DEFAULT_START, Suite
     from ...feeds.stream import Published, parse_speed, publish, require_input_topics
-    from ...schemas.record import instant
     from ...streams.wall_clock import wall_clock
     from ..settings import Settings
 
     settings, now = Settings.load(settings_file, broker=broker, database=database), wall_clock()
-    begins = instant(start.replace(tzinfo=UTC)) if start else DEFAULT_START
+    begins = milliseconds(start) if start else DEFAULT_START
+    if begins > now:
+        raise BadParameter("it is in the future, so nothing would be sent until then", param_hint="--start")
     shares = late_share, correction_share, dropout_share
     suite = Suite(operations, seed, theatres, begins, sample_period, minutes, *shares)
     if database:
@@ -59,7 +66,7 @@ def simulate(
         return
     pace = parse_speed(speed)
     asyncio.run(require_input_topics(settings.cluster()))
-    if start is None and (pace < inf or suite.ends_at() > now):
+    if start is None:
         suite = suite.timed_for(pace, now)
     stream = suite.stream(now, by_location=by_location)
     sent = Published(operations, asyncio.run(publish(stream, settings.cluster(), pace, suite.start)))

@@ -54,6 +54,8 @@ def watch(
     from ..watching import Filter, print_lines, show_table
     from ..words import OUTCOMES
 
+    if group == "":
+        raise BadParameter("it needs a name, or no place would be kept", param_hint="--group")
     lines = as_json or from_start or group or limit
     form = form or (Format.TABLE if sys.stdout.isatty() and not lines else Format.JSON)
     subjects = [name.lower() for name in outcomes or ()]

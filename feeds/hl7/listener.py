@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import signal
 import socket
 import ssl
 from collections.abc import AsyncIterator, Iterator
@@ -49,7 +48,10 @@ class Door:
     accept_test_data: bool = False
 
     def __post_init__(self) -> None:
-        addresses = socket.getaddrinfo(self.host or None, self.port, flags=socket.AI_PASSIVE)
+        try:
+            addresses = socket.getaddrinfo(self.host or None, self.port, flags=socket.AI_PASSIVE)
+        except (OSError, UnicodeError):
+            raise InvalidInput("bad-setting", f"--host {self.host!r} is no address or known name") from None
         exposed = not all(ip_address(address[4][0]).is_loopback for address in addresses)
         if exposed and not (self.allow or (self.tls and self.tls.verify_mode is ssl.CERT_REQUIRED)):
             raise InvalidInput(
@@ -170,11 +172,10 @@ class Listener(Collector):
                     await asyncio.wait_for(writer.drain(), self.door.stall_s)
 
 
-async def listen(cluster: Cluster, site: Site, door: Door, metrics_port: int | None = None) -> None:
-    """Serve until SIGINT or SIGTERM, and log the counts every minute."""
-    stop = asyncio.Event()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+async def listen(
+    cluster: Cluster, site: Site, door: Door, metrics_port: int | None, stop: asyncio.Event
+) -> None:
+    """Serve until `stop` is set, and log the counts every minute."""
     async with Listener(cluster, site, door).serving() as listener:
         if metrics_port is not None:
             registry = CollectorRegistry()

@@ -87,7 +87,12 @@ class Suite:
         return max(ends, default=self.start)
 
     def timed_for(self, speed: float, now: int) -> "Suite":
-        """Started as late as it can be without overtaking the wall clock, if played from `now` at `speed`."""
+        """Started as late as it can be without overtaking the wall clock, if played from `now` at `speed`.
+
+        At full speed, a suite that is already over keeps its start, so that a run repeats exactly.
+        """
+        if speed == inf and self.ends_at() <= now:
+            return self
         head_start = (self.ends_at() - self.start) * max(1 - 1 / speed, 0)
         return replace(self, start=(now - round(head_start)) // SECOND * SECOND)
 

@@ -91,11 +91,15 @@ def test_every_event_passes_the_checks_and_the_usual_factors_are_charted(cohort)
 
 @pytest.mark.parametrize("speed", [1, 60, float("inf")])
 def test_a_timed_suite_never_overtakes_the_wall_clock(speed):
-    suite = Suite(3, sample_period_s=60).timed_for(speed, T0)
+    suite = Suite(3, start=T0, sample_period_s=60).timed_for(speed, T0)
     stream = list(suite.stream(T0))
     assert all(at <= T0 + max(at - suite.start, 0) / speed + 1 for at, _ in stream)
     assert sum(bool(getattr(record, "pain", None)) for _, record in stream) == 9
     assert not any(getattr(record, "follow_up", None) for _, record in stream)
+
+
+def test_at_full_speed_a_suite_of_the_past_keeps_its_dates():
+    assert Suite(3).timed_for(float("inf"), T0) == Suite(3)
 
 
 def test_an_archive_gets_nothing_from_the_future():

@@ -6,13 +6,14 @@ from typing import Any, TextIO
 
 import msgspec
 
-from ...schemas.his import HisEvent
-from ...schemas.record import InvalidInput, as_datetime
-from ...schemas.vitals import VitalsSample
-from .conversion import Remark, Unmapped
-from .convert import convert
-from .message import split_messages
-from .site import Site
+from ..feeds.hl7.conversion import Remark, Unmapped
+from ..feeds.hl7.convert import convert
+from ..feeds.hl7.message import split_messages
+from ..feeds.hl7.site import Site
+from ..schemas.his import HisEvent
+from ..schemas.record import InvalidInput, as_datetime
+from ..schemas.vitals import VitalsSample
+from .words import printable
 
 _TIMES = ("observed_at", "occurred_at", "recorded_at", "scheduled_at")
 
@@ -61,13 +62,8 @@ def _iso(at: int) -> str:
     return as_datetime(at).isoformat(timespec="milliseconds" if at % 1000 else "seconds")[:-6] + "Z"
 
 
-def _printable(text: str) -> str:
-    """A sender's control characters must not reach the terminal."""
-    return text if text.isprintable() else "".join(char if char.isprintable() else " " for char in text)
-
-
 def _remark(err: TextIO, place: str, verb: str, remark: Remark) -> None:
-    print(_printable(f"{place}: {verb} {remark.where}: {remark.message} [{remark.reason}]"), file=err)
+    print(printable(f"{place}: {verb} {remark.where}: {remark.message} [{remark.reason}]"), file=err)
 
 
 def _suggest(err: TextIO, unmapped: list[Unmapped]) -> None:
@@ -79,5 +75,5 @@ def _suggest(err: TextIO, unmapped: list[Unmapped]) -> None:
         print(f"[{table}]", file=err)
         for entry in unmapped:
             if entry.table == table:
-                key = json.dumps(_printable(entry.code), ensure_ascii=False)
-                print(f'{key} = "ignore"  # {_printable(entry.label)}'.removesuffix("  # "), file=err)
+                key = json.dumps(printable(entry.code), ensure_ascii=False)
+                print(f'{key} = "ignore"  # {printable(entry.label)}'.removesuffix("  # "), file=err)

@@ -1,0 +1,108 @@
+"""What people type by mistake, or in another habit, is understood or named."""
+
+import json
+from importlib.metadata import version
+
+import pytest
+from typer.testing import CliRunner
+
+from periop.app.cli import app
+from periop.app.settings import Settings
+from periop.schemas.dead_letters import DeadLetter
+from periop.schemas.record import InvalidInput, as_datetime
+from periop.storage import tables
+from periop.storage.archive import Archive
+from theatre import KEY, T0
+
+
+def periop(*arguments):
+    return CliRunner().invoke(app, list(arguments), env={"PERIOP_PSEUDONYM_KEY": KEY.decode()})
+
+
+def test_the_version_and_short_help():
+    assert periop("--version").stdout == f"periop {version('periop')}\n"
+    assert periop("hl7", "parse", "-h").stdout == periop("hl7", "parse", "--help").stdout
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [
+        ("PLAINTEXT://a.example:9092, kafka://b_1:9093", "a.example:9092,b_1:9093"),
+        ("[::1]:9092",) * 2,
+        ("a",) * 2,
+    ],
+)
+def test_a_broker_as_other_tools_write_it(typed, meant):
+    assert Settings.load(broker=typed).cluster().broker == meant
+
+
+@pytest.mark.parametrize(
+    "typed", ["a:abc", "a:90920", "SASL_SSL://a:9093", "me:secret@a:9092", "a:1 b:2", "a..b", ""]
+)
+def test_a_broker_that_is_no_address(typed):
+    with pytest.raises(InvalidInput, match="host:port") as refusal:
+        Settings.load(broker=typed).cluster()
+    assert "secret" not in str(refusal.value)
+
+
+def test_an_empty_variable_is_not_set(monkeypatch, tmp_path):
+    for name in ("BROKER", "PREFIX", "KAFKA__USERNAME", "REGISTRY__URL"):
+        monkeypatch.setenv(f"PERIOP_{name}", "")
+    (tmp_path / "s.toml").write_text('broker = "a:1"')
+    cluster = Settings.load(tmp_path / "s.toml").cluster()
+    assert (cluster.broker, cluster.prefix, cluster.tls) == ("a:1", "periop", None)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('brokers = "a:1"', "there is no brokers$"),
+        ('[kafka]\nbroker = "a:1"', "broker goes above the file's first"),
+        ('[kafka]\nusername = "me"', "kafka: username and password go together"),
+        ('prefix = ""', "prefix: .* at least 1 character"),
+    ],
+)
+def test_a_wrong_setting_is_named(tmp_path, text, message):
+    (tmp_path / "s.toml").write_text(text)
+    with pytest.raises(InvalidInput, match=message):
+        Settings.load(tmp_path / "s.toml")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (("watch", "--group", "", "--from-start"), "it needs a name"),
+        (("simulate", "--start", "2999-01-01"), "in the future"),
+        (("export", "out", "--since", "02/03/2026"), "as 2026-03-02"),
+        (("hl7", "listen", "--metrics-port", "94640"), "65535"),
+        (("hl7", "listen", "--host", "a..b"), "--host 'a..b' is no address"),
+    ],
+)
+def test_a_wrong_flag_is_named(monkeypatch, arguments, message):
+    monkeypatch.setattr("periop.app.logs.log_as_json", lambda: None)  # it would take over pytest's logging
+    result = periop(*arguments)
+    assert result.exit_code
+    assert message in f"{result.stderr} {result.exception}"
+
+
+@pytest.mark.parametrize("start", ["2024-06-03T07:00", "2024-06-03 08:00+01:00", "2024-06-03T07:00:00Z"])
+def test_the_simulator_s_start_keeps_its_offset(tmp_path, start):
+    url = f"sqlite:///{tmp_path}/a.db"
+    assert periop("simulate", "--operations", "1", "--start", start, "--database", url).exit_code == 0
+    (row,) = Archive.open(url).operations()
+    assert f"{as_datetime(row.began_at):%F %R}" == "2024-06-03 07:00"
+
+
+def test_a_mistyped_filter_does_not_pass_for_no_dead_letters(tmp_path):
+    url, letter = f"sqlite:///{tmp_path}/a.db", DeadLetter("periop.his", 0, 7, T0, "not-avro", "", b"", b"x")
+    with Archive.open(url, create=True).engine.begin() as connection:
+        connection.execute(tables.dead_letters.insert().values(letter._asdict()))
+    missed, found = (
+        periop("dead-letters", "list", "--json", "--topic", topic, "--database", url)
+        for topic in ("his", "periop.his")
+    )
+    assert (json.loads(missed.stdout)["total"], json.loads(found.stdout)["total"]) == (0, 1)
+    assert (missed.stderr, found.stderr) == (
+        "periop: none fits these flags, of 1 dead letters: 1 not-avro\n",
+        "",
+    )
