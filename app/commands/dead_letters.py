@@ -58,7 +58,9 @@ def list_(
     offset: Offset = None,
     retried_too: Annotated[bool, Option("--all", help="Include those that were sent again.")] = False,
     limit: Annotated[int, Option(min=1, help="How many of the newest to show.")] = 20,
-    raw: Annotated[bool, Option("--raw", help="Write only their original bytes, oldest first.")] = False,
+    raw: Annotated[
+        bool, Option("--raw", help="Write only their bytes, oldest first; HL7 in MLLP frames.")
+    ] = False,
     database: Database = None,
     settings_file: SettingsFile = None,
     as_json: Json = False,
@@ -75,7 +77,11 @@ def list_(
     _say_if_none_fit(engine, which)
     total = sum(counts.values())
     if raw:
-        sys.stdout.buffer.writelines(letter.value or b"" for letter, _ in reversed(filed))
+        from ...feeds.hl7.mllp import SOURCE, framed
+
+        for letter, _ in reversed(filed):
+            value = letter.value or b""
+            sys.stdout.buffer.write(framed(value) if letter.topic == SOURCE else value)
         if total > limit:
             print(f"wrote the newest {limit:,} of {total:,}: raise --limit", file=sys.stderr)
     elif as_json:

@@ -14,6 +14,7 @@ from .site import Site
 MAX_SEGMENTS = 2_000
 MAX_FIELD_LENGTH = 2_000
 """Every row reads the fields above it, so without both limits one message could hold up all senders."""
+_HEADER_FIELDS = 28
 _READ = frozenset({"MSH", "EVN", "PID", "PV1", "MRG", "ORC", "OBR", "OBX", "SPM", "SCH", "AIL", "RXA", "RXR"})
 
 _READERS: dict[str, Callable[[Conversion], None]] = {
@@ -46,6 +47,8 @@ def convert(data: bytes, site: Site, received_at: int, peer: str | None = None) 
         message = Message(data, feed.encoding)
     conversion = Conversion(message, feed, received_at)
     try:
+        if len(message.segments) == 1 and any(message.header.fields[_HEADER_FIELDS + 1 :]):
+            raise InvalidInput("one-line", "its segments run on from MSH: were their line ends lost?")
         reader = _reader(message)
         _check_size(message)
         reader(conversion)

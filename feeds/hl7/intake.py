@@ -18,7 +18,7 @@ from ...streams.wall_clock import wall_clock
 from .conversion import Conversion, Remark
 from .convert import convert
 from .message import ABSENT, Message, Segment, split_messages
-from .mllp import FAULTS, TEST_DATA, Frame, Verdict, acknowledgement
+from .mllp import FAULTS, SOURCE, TEST_DATA, Frame, Verdict, acknowledgement
 from .site import Site
 
 log = logging.getLogger(__name__)
@@ -26,8 +26,6 @@ log = logging.getLogger(__name__)
 K = TypeVar("K")
 V = TypeVar("V")
 
-SOURCE = "mllp"
-"""A dead letter's source, in place of a topic."""
 RETRY_WINDOW = 30 * SECOND
 """The same bytes again within this time are a retry, if the message has no time of its own."""
 _REMEMBERED = 20_000

@@ -12,7 +12,11 @@ DELIMITERS = "|^~\\&"
 
 _BOM = b"\xef\xbb\xbf"
 _PADDING = b" \t\r\n\x00\x0b\x1a\x1c"
-_MESSAGE_START = re.compile(rb"[\r\n\x0b](?:\xef\xbb\xbf)?(?=(?:MSH|[BF][HT]S)[^\w\s])")
+_USUAL_START = b"MSH" + DELIMITERS.encode()
+_MESSAGE_START = re.compile(
+    rb"[\r\n\x0b\x1c](?:(?<![\r\n])|[ \t]*(?:\xef\xbb\xbf)?(?=(?:MSH|[BF][HT]S)[^\w\s]))"
+)
+"""Either end of an MLLP frame, or a line end before a header."""
 _BATCH_SEGMENTS = (b"FHS", b"BHS", b"BTS", b"FTS")
 _HEADER = re.compile(rb"MSH([^\w\s\x80-\xff])((?:(?!\1)[!-/:-@\[-`{-~]){2,5})\1[^\r\n]*")
 _LINE_FEED_BEFORE_SEGMENT = re.compile(r"\n(?=[A-Z][A-Z0-9]{2}\|)")
@@ -105,6 +109,8 @@ class Message:
 
 def split_messages(data: bytes) -> Iterator[bytes]:
     """The messages of a file or batch, with or without MLLP framing."""
+    # Files may have been joined with no line end. As one message, a patient's rows could become another's.
+    data = data.replace(_BOM + _USUAL_START, _USUAL_START).replace(_USUAL_START, b"\r" + _USUAL_START)
     for piece in map(_trimmed, _MESSAGE_START.split(data)):
         if piece and not piece.startswith(_BATCH_SEGMENTS):
             yield piece

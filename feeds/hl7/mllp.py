@@ -9,6 +9,8 @@ from .times import time_text
 
 START, END = b"\x0b", b"\x1c\r"
 MAX_FRAME_BYTES = 2**20
+SOURCE = "mllp"
+"""A dead letter's source, in place of a topic."""
 TEST_DATA = "skipped: this listener does not take test data"
 
 _MARK = re.compile(rb"[\x0b\x1c]")

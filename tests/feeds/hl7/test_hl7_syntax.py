@@ -60,6 +60,20 @@ def test_a_file_may_hold_a_batch_or_frames():
         assert list(split_messages(data)) == [CLEAN.rstrip()] * 2
 
 
+@pytest.mark.parametrize("between", [b"", b" ", b"\n    ", b"\r\t", b"\xef\xbb\xbf"])
+def test_messages_that_were_joined_or_indented_stay_apart(between):
+    assert list(split_messages(CLEAN.rstrip() + between + CLEAN)) == [CLEAN.rstrip()] * 2
+
+
+def test_a_frame_of_stray_rows_does_not_join_the_message_before_it():
+    stray = heart_rate(140).encode()
+    assert list(split_messages(framed(CLEAN) + framed(stray))) == [CLEAN.rstrip(), stray]
+
+
+def test_a_message_that_has_lost_its_line_ends_is_a_fault():
+    assert [fault.reason for fault in read(CLEAN.replace(b"\r", b" ")).faults] == ["one-line"]
+
+
 @pytest.mark.parametrize(
     ("encoding", "more", "site"),
     [("utf-8", "", {}), ("latin-1", "||||||8859/1", {}), ("cp1252", "", {"encoding": "cp1252"})],
