@@ -8,7 +8,7 @@ from .conversion import Conversion
 from .message import ABSENT, Segment
 from .observations import read_rows
 from .rows import Subject
-from .times import wall_clock
+from .times import as_written
 
 _MERGES = frozenset({"A18", "A30", "A34", "A36", "A39", "A40", "A47"})
 _DISCHARGE, _CANCEL_DISCHARGE = "A03", "A13"
@@ -65,7 +65,7 @@ def read_demographics(conversion: Conversion, patient: Segment, subject: Subject
 
 def _age(born: str, today: date) -> float:
     """In completed years, or for an infant in twelfths."""
-    birth = wall_clock(born)[0].date()
+    birth = as_written(born)[0].date()
     months = (today.year - birth.year) * 12 + today.month - birth.month - (today.day < birth.day)
     if birth <= _NO_BIRTH_DATE or not -1 <= months <= 125 * 12:
         raise InvalidInput("no-age", "the birth date is a placeholder or impossible, so there is no age")

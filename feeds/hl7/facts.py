@@ -5,6 +5,7 @@ import re
 from ...schemas import his
 from ...schemas.record import DAY, InvalidInput
 from ...schemas.units import plain_name, standard_lab
+from ..answers import ASA_CLASSES, YES_OR_NO
 from ..measures import converted
 from .codes import MDC, MINDRAY
 from .rows import WITHDRAWN, Row
@@ -13,9 +14,6 @@ _PATIENT_FIELDS = {"height": "height_cm", "weight": "weight_kg", "age": "age_yea
 _ONCE_PER_OPERATION = frozenset({*_PATIENT_FIELDS, "asa", "urgency", "has", "measure", "grade", "booking"})
 _ARTERIAL = frozenset({"pco2", "po2", "ph", "sao2", "base_excess", "base_deficit"})
 _VENOUS = re.compile(r"\b(BLDV|BLDMV|MBLD|122555007)\b|\bvenous", re.IGNORECASE)
-_ASA = re.compile(r"(?:ASA)?\s*([1-6]|I{1,3}|IV|VI?)[\s-]*(E)?", re.IGNORECASE | re.ASCII)
-_ROMAN = ("I", "II", "III", "IV", "V", "VI")
-_ANSWERS = dict.fromkeys(("y", "yes", "true", "1"), True) | dict.fromkeys(("n", "no", "false", "0"), False)
 
 
 def read_fact(row: Row) -> None:
@@ -66,8 +64,8 @@ def _body(row: Row) -> his.Body:
             return _asa(row.value)
         case "urgency" if row.value.upper() in his.Urgency.__members__:
             return his.Assessment(urgency=his.Urgency[row.value.upper()])
-        case "has" if row.value.lower() in _ANSWERS:
-            return his.Assessment(comorbidities={name: _ANSWERS[row.value.lower()]})
+        case "has" if row.value.lower() in YES_OR_NO:
+            return his.Assessment(comorbidities={name: YES_OR_NO[row.value.lower()]})
         case "measure":
             return his.Assessment(measures={name: row.number()})
         case "grade":
@@ -78,7 +76,7 @@ def _body(row: Row) -> his.Body:
             return his.Fluid(his.FluidKind[name.upper()], converted("volume_ml", row.number(), row.unit))
         case "icu_hours":
             return his.IcuStay(row.number())
-        case "follow_up" if _ANSWERS.get(row.value.lower()):
+        case "follow_up" if YES_OR_NO.get(row.value.lower()):
             return his.FollowUp()
         case "booking" if not row.subject.operation_id:
             raise InvalidInput("no-operation", "a booking's details need an SIU, which names the case")
@@ -101,10 +99,6 @@ def _lab(row: Row) -> his.LabResult:
 
 
 def _asa(text: str) -> his.Assessment:
-    match = _ASA.fullmatch(text)
-    if match is None:
-        raise InvalidInput(
-            "bad-value", f"{text[:40]!r} is not an ASA class: 1 to 6 or I to VI, perhaps with E"
-        )
-    grade = int(match[1]) if match[1].isdigit() else _ROMAN.index(match[1].upper()) + 1
-    return his.Assessment(grade, his.Urgency.URGENT if match[2] else his.Urgency.UNKNOWN)
+    if assessment := ASA_CLASSES.get(re.sub(r"[\s-]", "", text.lower())):
+        return assessment
+    raise InvalidInput("bad-value", f"{text[:40]!r} is not an ASA class: 1 to 6 or I to VI, perhaps with E")

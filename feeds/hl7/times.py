@@ -27,7 +27,7 @@ class Stamp(NamedTuple):
         return self.earliest if reference * 2 < self.earliest + self.latest else self.latest
 
 
-def wall_clock(text: str) -> tuple[datetime, bool]:
+def as_written(text: str) -> tuple[datetime, bool]:
     """The time as written, and whether it has minutes."""
     match = _TIME.fullmatch(text)
     if match is None:
@@ -44,7 +44,7 @@ def wall_clock(text: str) -> tuple[datetime, bool]:
 @lru_cache(maxsize=4096)
 def read_time(text: str, zone: tzinfo | None) -> Stamp:
     """`zone` applies if the text has no offset."""
-    moment, to_the_minute = wall_clock(text)
+    moment, to_the_minute = as_written(text)
     if not 1970 < moment.year < 2100:
         raise InvalidInput("bad-time", f"{text} is a placeholder, or the sender's clock is not set")
     if moment.tzinfo:

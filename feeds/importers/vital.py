@@ -131,9 +131,7 @@ def _load(file: Path, intake: Intake) -> Any:
     try:
         from vitaldb import VitalFile
     except ImportError:
-        raise InvalidInput(
-            "not-installed", "reading .vital files needs: pip install 'periop[vital]'"
-        ) from None
+        raise InvalidInput("not-installed", "reading .vital files needs: pip install vitaldb") from None
     # The package passes over a file that is cut short, and only prints its other errors.
     try:
         with gzip.open(file) as content:

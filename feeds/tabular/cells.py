@@ -8,16 +8,14 @@ from typing import Literal
 from msgspec import Struct
 
 from ...schemas.units import plain_name
+from ..answers import YES_OR_NO
 
 Mark = Literal[".", ","]
 DateOrder = Literal["day-first", "month-first"]
 
 MISSING = frozenset({"na", "n/a", "#n/a", "nan", "null", "\\n", "-", "\N{EN DASH}", "."})
 """In any letter case. `None` is not among them: it is a grade in many clinical tables."""
-FLAGS = {
-    **dict.fromkeys(("1", "1.0", "1,0", "true", "t", "yes", "y"), 1.0),
-    **dict.fromkeys(("0", "0.0", "0,0", "false", "f", "no", "n"), 0.0),
-}
+FLAGS = {word: float(yes) for word, yes in YES_OR_NO.items()} | {"1.0": 1, "1,0": 1, "0.0": 0, "0,0": 0}
 
 _NUMBERS: dict[Mark, re.Pattern[str]] = {
     ".": re.compile(r"[+-]?(?:[1-9]\d{0,2}(?:[, ']\d{3})+|\d+|(?=\.\d))(?:\.\d*)?(?:[eE][+-]?\d+)?"),

@@ -163,6 +163,15 @@ def test_another_bad_outcome_does_not_cost_the_discharge(site, old, new):
     assert len(site.rejections()) == 1
 
 
+@pytest.mark.parametrize(
+    ("cells", "urgency"), [("III-E,", "urgent"), ("ASA 3,", None), ("3E,Routine", "elective")]
+)
+def test_an_asa_class_with_an_e_is_urgent_unless_the_table_says_otherwise(site, cells, urgency):
+    site.edit("cases.csv", "2,Routine", cells)
+    facts = Chart.of(site.events("T-1001")).facts
+    assert (facts["asa"], facts.get("urgency")) == (3, urgency)
+
+
 def test_a_folder_s_files_may_be_named_with_a_star(site):
     site.read()
     mapping = read_toml(site.folder / "mapping.toml", Mapping)

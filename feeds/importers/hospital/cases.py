@@ -12,6 +12,7 @@ from ....schemas.checks import check_id
 from ....schemas.record import DAY, HOUR, MINUTE, SECOND, InvalidInput
 from ....schemas.units import plain_name
 from ....streams.packing import Recording
+from ...answers import ASA_CLASSES, GRADES
 from ..intake import Draft, Place
 from .mapping import BOOKING_TEXTS, MEASURES, STEPS
 from .sheet import Sheet
@@ -25,15 +26,6 @@ _SEXES = {
     **dict.fromkeys(("u", "unknown"), his.Sex.UNKNOWN),
 }
 _URGENCIES = {urgency.lower(): urgency for urgency in his.Urgency} | {"emergency": his.Urgency.URGENT}
-_GRADES = {
-    word: n for n, roman in enumerate(("i", "ii", "iii", "iv", "v", "vi"), 1) for word in (roman, str(n))
-}
-_ASA = {
-    f"{before}{word}{after}": n
-    for word, n in _GRADES.items()
-    for before in ("", "asa")
-    for after in ("", "e")
-}
 
 
 class Readings(NamedTuple):
@@ -104,7 +96,7 @@ def _known_at(operation: Operation) -> int:
 def _patients_and_bookings(sheet: Sheet, operations: dict[int, Operation]) -> None:
     measures = {name: sheet.measures(name).tolist() for name in MEASURES}
     texts = {name: sheet.texts(name) for name in BOOKING_TEXTS}
-    sexes, grades = sheet.choices("sex", _SEXES), sheet.choices("incision_grade", _GRADES)
+    sexes, grades = sheet.choices("sex", _SEXES), sheet.choices("incision_grade", GRADES)
     classes, scheduled = sheet.texts("class"), sheet.times("scheduled_at").tolist()
     for index, operation in operations.items():
         at, draft = _known_at(operation), operation.draft
@@ -124,15 +116,16 @@ def _assessments(sheet: Sheet, operations: dict[int, Operation]) -> None:
     def named(prefix: str) -> list[tuple[str, str]]:
         return sorted((plain_name(f.removeprefix(prefix)), f) for f in sheet.columns if f.startswith(prefix))
 
-    asa, urgency = sheet.choices("asa", _ASA), sheet.choices("urgency", _URGENCIES)
+    asa, urgency = sheet.choices("asa", ASA_CLASSES), sheet.choices("urgency", _URGENCIES)
     flags = {name: sheet.flags(field) for name, field in named("has:")}
     measures = {name: sheet.numbers(field).tolist() for name, field in named("measure:")}
     grades = {name: sheet.texts(field) for name, field in named("grade:")}
     labs = {name: (sheet.numbers(f).tolist(), _lab_unit(sheet, f)) for name, f in named("lab:")}
     for index, operation in operations.items():
+        graded = asa[index] or his.Assessment()
         assessment = his.Assessment(
-            asa[index],
-            urgency[index] or his.Urgency.UNKNOWN,
+            graded.asa,
+            urgency[index] or graded.urgency,
             {name: flag for name, column in flags.items() if (flag := column[index]) is not None},
             {name: column[index] for name, column in measures.items() if not isnan(column[index])},
             {name: text for name, column in grades.items() if (text := column[index])},

@@ -14,9 +14,10 @@ from numpy.typing import NDArray
 from ....models.inputs import Floats
 from ....schemas.checks import EARLIEST, MAX_CLOCK_LEAD
 from ....schemas.record import InvalidInput
+from ...answers import YES_OR_NO
 from ...measures import in_standard_unit
 from ...tabular import Column, read_table
-from ...tabular.cells import FLAGS, name_key
+from ...tabular.cells import name_key
 from ..intake import Intake, Place
 from .mapping import FIELDS, OPEN_FIELDS, Layout, Mapping
 
@@ -109,7 +110,7 @@ class Sheet:
         return [chosen[code] for code in codes.tolist()]
 
     def flags(self, field: str) -> list[bool | None]:
-        return self.choices(field, {name_key(w): bool(flag) for w, flag in FLAGS.items() if w.isalnum()})
+        return self.choices(field, YES_OR_NO)
 
     def numbers(self, field: str, wanted: NDArray[np.bool_] | None = None) -> Floats:
         """Only the `wanted` rows need hold a number."""
