@@ -4,10 +4,12 @@ import asyncio
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import astuple
+from pathlib import Path
 
 from sqlalchemy import text
 
 from ..models.bundle import Bundle
+from ..models.model import Identity
 from ..schemas.outputs import Provenance
 from ..schemas.record import InvalidInput
 from ..schemas.registry import Registry
@@ -15,11 +17,12 @@ from ..storage.database import archive_format, connect
 from ..storage.pins import Pins, key_pin, pinned_in, refuse_changes
 from ..streams.admin import patiently, reader
 from ..streams.cluster import Cluster
+from ..streams.engine import AlertPolicy
 from ..streams.inspection import Finding, Level, inspect_topics
 from ..streams.layout import layout_of
 from ..streams.pinning import check_pins, present_pins
 from .errors import explain
-from .settings import Settings
+from .settings import Settings, read_toml
 
 OLDEST_POSTGRESQL = 13
 PATIENCE_S = 30.0
@@ -33,7 +36,7 @@ _WHEN_SOUND = {
 
 
 class Examination:
-    def __init__(self, settings: Settings, bundles: Sequence[str]) -> None:
+    def __init__(self, settings: Settings, bundles: Sequence[str], policy: Path | None) -> None:
         self.findings: list[Finding] = []
         self._settings, self._key = settings, None
         self._present: Pins = {}
@@ -49,7 +52,9 @@ class Examination:
             self._registry()
         with self._checking("database", "check that it is up, and that --database is right"):
             self._database()
-        self._bundles(bundles)
+        identities = self._bundles(bundles)
+        with self._checking("policy"):
+            self._policy(read_toml(policy, AlertPolicy) if policy else AlertPolicy(), identities)
 
     @contextmanager
     def _checking(self, check: str, fix: str = "") -> Iterator[None]:
@@ -114,10 +119,10 @@ class Examination:
         with self._checking("pins"):
             refuse_changes(pinned_in(engine), self._present, "the archive")
 
-    def _bundles(self, paths: Sequence[str]) -> None:
+    def _bundles(self, paths: Sequence[str]) -> list[Identity]:
         if not paths:
             self.findings.append(Finding("bundles", "warning", "none was checked", "name them with --model"))
-        outcomes = set()
+        outcomes: dict[str, Identity] = {}
         for path in paths:
             with self._checking("bundles"):
                 identity = Bundle.read(path).model().identity
@@ -126,12 +131,22 @@ class Examination:
                     raise InvalidInput(
                         "bad-bundle", f"{detail} is a second for its outcome: run it with --shadow"
                     )
-                outcomes.add(identity.outcome)
+                outcomes[identity.outcome] = identity
                 if identity.provenance is Provenance.SIMULATED:
                     detail += ", is trained on simulated data and says nothing of real patients"
                     self.findings.append(Finding("bundles", "warning", detail, "train one with periop train"))
                 else:
                     self._ok("bundles", f"{detail}, trained on {identity.provenance.lower()} data")
+        return list(outcomes.values())
+
+    def _policy(self, policy: AlertPolicy, identities: Sequence[Identity]) -> None:
+        for identity in identities:
+            levels = policy.levels(identity.outcome, identity.threshold)
+            detail = (
+                f"raised at {levels.threshold:g}, escalated at {levels.escalate_at:g}, "
+                f"cleared below {levels.clear_below:g}"
+            )
+            self._ok("policy", f"{identity.outcome}: {detail if levels.phases else 'never an alert'}")
 
 
 _DATABASE_TRAPS: tuple[tuple[str, Level, str, str], ...] = (

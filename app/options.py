@@ -19,6 +19,8 @@ PolicyFile = Annotated[
     Path | None,
     Option("--policy", envvar="PERIOP_POLICY", exists=True, dir_okay=False, help="A TOML alert policy."),
 ]
+TlsCert = Annotated[Path | None, Option(exists=True, dir_okay=False, help="Serve TLS with this chain (PEM).")]
+TlsKey = Annotated[Path | None, Option(exists=True, dir_okay=False, help="Its key, if in a file of its own.")]
 
 
 def time_option(meaning: str) -> Any:

@@ -1,10 +1,8 @@
 """Who may see the board: anyone on this machine, or anyone with the password."""
 
-import ssl
 from base64 import b64decode
 from hmac import compare_digest
 from ipaddress import ip_address
-from pathlib import Path
 
 from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
@@ -31,17 +29,6 @@ def is_loopback(host: str) -> bool:
         return ip_address(host).is_loopback
     except ValueError:
         return host.lower() == "localhost"
-
-
-def tls_context(certificate: Path) -> ssl.SSLContext:
-    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
-    try:
-        context.load_cert_chain(certificate)
-    except ssl.SSLError:
-        raise InvalidInput(
-            "bad-setting", f"{certificate} must hold a private key and its certificate, as PEM"
-        ) from None
-    return context
 
 
 def guard(host: str, password: str | None) -> Middleware:

@@ -1,11 +1,10 @@
 """periop board"""
 
-from pathlib import Path
 from typing import Annotated
 
 from typer import Option, Typer
 
-from ..options import Broker, Database, SettingsFile
+from ..options import Broker, Database, SettingsFile, TlsCert, TlsKey
 
 app = Typer()
 
@@ -14,12 +13,8 @@ app = Typer()
 def board(
     host: Annotated[str, Option(help="Any address but loopback needs PERIOP_BOARD_PASSWORD.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, help="0 takes any that is free.")] = 8080,
-    certificate: Annotated[
-        Path | None,
-        Option(
-            exists=True, dir_okay=False, help="Serve HTTPS: a PEM file with the key and certificate chain."
-        ),
-    ] = None,
+    tls_cert: TlsCert = None,
+    tls_key: TlsKey = None,
     broker: Broker = None,
     database: Database = None,
     settings_file: SettingsFile = None,
@@ -29,13 +24,14 @@ def board(
     import sys
 
     from ..board import serve_board
-    from ..board.access import is_loopback, tls_context
+    from ..board.access import is_loopback
     from ..settings import Settings
     from ..signals import stop_on_signals
+    from ..tls import server_tls
 
     settings = Settings.load(settings_file, broker=broker, database=database)
     password = settings.board_password.get_secret_value() if settings.board_password else None
-    tls = tls_context(certificate) if certificate else None
+    tls = server_tls(tls_cert, tls_key)
 
     async def serve() -> None:
         stop = stop_on_signals()
@@ -43,7 +39,7 @@ def board(
             settings.cluster(), settings.archive(), host, port, password=password, tls=tls
         ) as url:
             if not (tls or is_loopback(host)):
-                print("periop: not encrypted: use --certificate, or a proxy that adds TLS", file=sys.stderr)
+                print("periop: not encrypted: use --tls-cert, or a proxy that adds TLS", file=sys.stderr)
             print(f"The board is at {url}", flush=True)
             await stop.wait()
 

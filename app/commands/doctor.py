@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Exit, Option, Typer
 
-from ..options import Broker, Database, Json, SettingsFile
+from ..options import Broker, Database, Json, PolicyFile, SettingsFile
 
 app = Typer()
 
@@ -15,6 +15,7 @@ def doctor(
     model: Annotated[
         list[str] | None, Option(metavar="BUNDLE", help="A bundle to check, as given to run.")
     ] = None,
+    policy: PolicyFile = None,
     broker: Broker = None,
     database: Database = None,
     settings_file: SettingsFile = None,
@@ -27,9 +28,8 @@ def doctor(
     from ..settings import Settings
 
     logging.getLogger("aiokafka").setLevel(logging.CRITICAL)  # it would report each failure again
-    findings = Examination(
-        Settings.load(settings_file, broker=broker, database=database), model or []
-    ).findings
+    settings = Settings.load(settings_file, broker=broker, database=database)
+    findings = Examination(settings, model or [], policy).findings
     faults = sum(finding.level == "fault" for finding in findings)
     if as_json:
         print(json.dumps({"faults": faults, "findings": [finding._asdict() for finding in findings]}))

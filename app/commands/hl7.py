@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Exit, FileBinaryRead, Option, Typer
 
-from ..options import Broker, Json, SettingsFile
+from ..options import Broker, Json, SettingsFile, TlsCert, TlsKey
 from .simulate import CorrectionShare, LateShare, Operations, Seed, Speed, TheatreCount
 
 if TYPE_CHECKING:
@@ -50,8 +50,8 @@ def listen(
     host: Annotated[str, Option(help="Beyond loopback, it needs --allow or --tls-client-ca.")] = "127.0.0.1",
     port: Port = 2575,
     allow: Annotated[list[str] | None, Option(help="A sender's address or network. May repeat.")] = None,
-    tls_cert: Annotated[Path | None, Option(exists=True, help="Serve TLS with this chain (PEM).")] = None,
-    tls_key: Annotated[Path | None, Option(exists=True, help="Its key, if in a file of its own.")] = None,
+    tls_cert: TlsCert = None,
+    tls_key: TlsKey = None,
     tls_client_ca: Annotated[Path | None, Option(exists=True, help="Demand certificates from it.")] = None,
     max_connections: Annotated[int, Option(min=1, help="Senders connected at once.")] = 512,
     max_frame_bytes: Annotated[int, Option(min=1_024, max=8 * 2**20, help="The largest message.")] = 2**20,
@@ -72,13 +72,14 @@ def listen(
     from ..logs import log_as_json
     from ..settings import Settings
     from ..signals import stop_on_signals
+    from ..tls import server_tls
 
     log_as_json()
     door = listener.Door(
         host,
         port,
         listener.networks(allow or []),
-        listener.server_tls(tls_cert, tls_key, tls_client_ca),
+        server_tls(tls_cert, tls_key, tls_client_ca),
         max_connections,
         max_frame_bytes,
         kafka_timeout_s=kafka_timeout,
@@ -106,7 +107,10 @@ def send(files: Files, host: Host = "127.0.0.1", port: Port = 2575, tls_ca: TlsC
         accepted = True
         async with _sender(host, port, tls_ca) as sender:
             for file in files:
-                for n, (verdict, text) in enumerate(await sender.send([*split_messages(file.read())]), 1):
+                if not (messages := list(split_messages(file.read()))):
+                    print(f"{file.name} holds no message")
+                    accepted = False
+                for n, (verdict, text) in enumerate(await sender.send(messages), 1):
                     answer = f"{verdict.name.lower().replace('_', ' ')} {text}".strip()
                     print(printable(f"{file.name}, message {n}: {answer}"))
                     accepted &= verdict is Verdict.ACCEPTED

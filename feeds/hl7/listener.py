@@ -8,7 +8,6 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from ipaddress import ip_address, ip_network
-from pathlib import Path
 
 from prometheus_client import CollectorRegistry, start_http_server
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -66,22 +65,6 @@ def networks(texts: list[str]) -> tuple[Network, ...]:
         return tuple(ip_network(part.strip(), strict=False) for text in texts for part in text.split(","))
     except ValueError as error:
         raise InvalidInput("bad-setting", f"--allow: {error}") from None
-
-
-def server_tls(certificate: Path | None, key: Path | None, client_ca: Path | None) -> ssl.SSLContext | None:
-    if certificate is None:
-        if key or client_ca:
-            raise InvalidInput("bad-setting", "--tls-key and --tls-client-ca need --tls-cert")
-        return None
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    try:
-        context.load_cert_chain(certificate, key)
-        if client_ca:
-            context.load_verify_locations(client_ca)
-            context.verify_mode = ssl.CERT_REQUIRED
-    except ssl.SSLError as error:
-        raise InvalidInput("bad-setting", f"the TLS files are not PEM, or do not match: {error}") from None
-    return context
 
 
 class Listener(Collector):

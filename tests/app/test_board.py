@@ -15,10 +15,11 @@ import pytest
 from sqlalchemy import text
 
 from periop.app.board import serve_board
-from periop.app.board.access import guard, tls_context
+from periop.app.board.access import guard
 from periop.app.board.story import Stories
 from periop.app.board.timeline import Timeline
 from periop.app.embedded import embedded_cluster
+from periop.app.tls import server_tls
 from periop.schemas import his
 from periop.schemas.outputs import Contribution, Interval, Neighbour
 from periop.schemas.phases import Phase
@@ -247,7 +248,7 @@ def test_it_serves_https(cluster, archive, tmp_path):
 
     async def status():
         async with (
-            serve_board(cluster, archive, tls=tls_context(pem)) as url,
+            serve_board(cluster, archive, tls=server_tls(pem, None)) as url,
             aiohttp.ClientSession() as session,
         ):
             response = await session.get(url, ssl=ssl.create_default_context(cafile=pem))
@@ -255,5 +256,5 @@ def test_it_serves_https(cluster, archive, tmp_path):
 
     assert asyncio.run(status()) == ("https", 200)
     pem.write_text("not a key")
-    with pytest.raises(InvalidInput, match="private key"):
-        tls_context(pem)
+    with pytest.raises(InvalidInput, match="must be PEM"):
+        server_tls(pem, None)

@@ -6,12 +6,15 @@ from importlib.metadata import version
 import pytest
 from typer.testing import CliRunner
 
+from hospital import heart_rate, listener, oru
 from periop.app.cli import app
 from periop.app.settings import Settings
+from periop.feeds.hl7.message import split_messages
 from periop.schemas.dead_letters import DeadLetter
 from periop.schemas.record import InvalidInput, as_datetime
 from periop.storage import tables
 from periop.storage.archive import Archive
+from services.workers import command
 from theatre import KEY, T0
 
 
@@ -93,10 +96,14 @@ def test_the_simulator_s_start_keeps_its_offset(tmp_path, start):
     assert f"{as_datetime(row.began_at):%F %R}" == "2024-06-03 07:00"
 
 
+def holding(folder, *letters):
+    with Archive.open(url := f"sqlite:///{folder}/a.db", create=True).engine.begin() as connection:
+        connection.execute(tables.dead_letters.insert(), [letter._asdict() for letter in letters])
+    return url
+
+
 def test_a_mistyped_filter_does_not_pass_for_no_dead_letters(tmp_path):
-    url, letter = f"sqlite:///{tmp_path}/a.db", DeadLetter("periop.his", 0, 7, T0, "not-avro", "", b"", b"x")
-    with Archive.open(url, create=True).engine.begin() as connection:
-        connection.execute(tables.dead_letters.insert().values(letter._asdict()))
+    url = holding(tmp_path, DeadLetter("periop.his", 0, 7, T0, "not-avro", "", b"", b"x"))
     missed, found = (
         periop("dead-letters", "list", "--json", "--topic", topic, "--database", url)
         for topic in ("his", "periop.his")
@@ -106,3 +113,36 @@ def test_a_mistyped_filter_does_not_pass_for_no_dead_letters(tmp_path):
         "periop: none fits these flags, of 1 dead letters: 1 not-avro\n",
         "",
     )
+
+
+def test_refused_hl7_comes_out_as_the_messages_that_went_in(tmp_path):
+    sent = [oru(heart_rate(), patient=f"PID|||P{n}").rstrip() for n in range(2)] + [heart_rate().encode()]
+    letters = [DeadLetter("mllp", 0, n, T0 + n, "any", "", b"", value) for n, value in enumerate(sent)]
+    raw = periop(
+        "dead-letters", "list", "--topic", "mllp", "--raw", "--database", holding(tmp_path, *letters)
+    )
+    assert list(split_messages(raw.stdout_bytes)) == sent
+
+
+def test_sending_an_empty_file_fails(cluster, tmp_path):
+    (tmp_path / "empty.hl7").touch()
+    with listener(cluster) as served:
+        result = periop("hl7", "send", str(tmp_path / "empty.hl7"), "--port", str(served.port))
+    assert (result.exit_code, result.stdout) == (1, f"{tmp_path}/empty.hl7 holds no message\n")
+
+
+@pytest.mark.parametrize(
+    ("rule", "level", "detail"),
+    [
+        ("[outcomes.death-30d]\nthreshold = 0.05", "ok", "death-30d: raised at 0.05, escalated at 0.173913"),
+        ("[outcomes.death-30d]\nclear_below = 0.6", "fault", "clear_below <= threshold"),
+        ("[death-30d]\nthreshold = 0.05", "fault", "unknown field `death-30d`"),
+    ],
+)
+def test_doctor_tries_a_policy_before_any_worker_does(cluster, tmp_path, rule, level, detail):
+    (tmp_path / "policy.toml").write_text(rule)
+    flags = "--json", "--model", "shipped:death-30d", "--policy", tmp_path / "policy.toml"
+    findings = json.loads(command(cluster, None, "doctor", *flags)[1])["findings"]
+    (found,) = (found for found in findings if found["check"] == "policy")
+    assert found["level"] == level
+    assert detail in found["detail"]

@@ -14,7 +14,8 @@ import pytest
 from hl7.client import MLLPClient
 
 from hospital import cuff, heart_rate, listener, listener_process, message, obx, oru, read
-from periop.feeds.hl7.listener import Door, networks, server_tls
+from periop.app.tls import server_tls
+from periop.feeds.hl7.listener import Door, networks
 from periop.feeds.hl7.mllp import END, framed
 from periop.schemas import wire
 from periop.schemas.dead_letters import DeadLetter
