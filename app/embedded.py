@@ -8,11 +8,10 @@ from contextlib import ExitStack, contextmanager
 from ctypes import CDLL, c_char_p, c_size_t, c_void_p, create_string_buffer
 from dataclasses import astuple
 
-from confluent_kafka import cimpl
+from confluent_kafka import Producer, cimpl
 
 from ..streams.cluster import Cluster
 
-PARTITIONS = 4
 _PRODUCER = 0
 
 
@@ -35,8 +34,11 @@ def embedded_cluster() -> Iterator[Cluster]:
         stack.callback(library.rd_kafka_mock_cluster_destroy, brokers)
         library.rd_kafka_mock_group_initial_rebalance_delay_ms(brokers, 0)
         cluster = Cluster(library.rd_kafka_mock_cluster_bootstraps(brokers).decode())
+        # Asking for a topic creates it, without the second that rd_kafka_mock_topic_create often waits.
+        asker = Producer({"bootstrap.servers": cluster.broker, "log_level": 0})
         for topic in astuple(cluster.topics):
-            library.rd_kafka_mock_topic_create(brokers, topic.encode(), PARTITIONS, 1)
+            asker.list_topics(topic, timeout=30)
+        asker.close()
         yield cluster
 
 
