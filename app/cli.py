@@ -34,7 +34,7 @@ def _options(
 
 
 def main() -> None:
-    # At Python's own threshold, looking for cycles takes a quarter of loading torch or of importing a file.
+    # At Python's own threshold, looking for cycles takes about a fifth of loading torch or importing a file.
     gc.set_threshold(50_000)
     try:
         app()
