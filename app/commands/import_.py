@@ -49,7 +49,6 @@ def import_(
     physionet2012  sets of the PhysioNet Challenge 2012, and their Outcomes files
     export         folders that periop export wrote
     """
-    import gc
     import json
     from dataclasses import asdict
 
@@ -65,8 +64,6 @@ def import_(
     if publish and source is Format.EXPORT:
         raise BadParameter("import an export into an archive, then replay --publish", param_hint="--publish")
     settings = Settings.load(settings_file, broker=broker, database=database)
-    # Searching millions of small records for cycles would take a quarter of an import's time.
-    gc.set_threshold(100_000)
     done: Archived | Published
     with Intake.open(wall_clock(), rejected) as intake:
         if publish:
@@ -104,11 +101,13 @@ def _read(source: Format, paths: list[Path], mapping: Path | None, intake: "Inta
 
 
 def _print_rejections(intake: "Intake", listing: Path | None) -> None:
+    from ..words import printable
+
     if intake.rejected:
         print(f"{intake.rejected:,} values or rows rejected:")
     for fault in intake.first_rejections[:_SHOWN]:
-        print(f"  {fault}")
+        print(printable(f"  {fault}"))
     if intake.rejected > _SHOWN:
         print(f"  all are in {listing}" if listing else "  and more: --rejected FILE lists them all")
     for note in intake.notes:
-        print(f"note: {note}")
+        print(printable(f"note: {note}"))

@@ -2,14 +2,12 @@
 
 import asyncio
 import logging
-import signal
 import socket
 import ssl
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from ipaddress import ip_address, ip_network
-from pathlib import Path
 
 from prometheus_client import CollectorRegistry, start_http_server
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -49,7 +47,10 @@ class Door:
     accept_test_data: bool = False
 
     def __post_init__(self) -> None:
-        addresses = socket.getaddrinfo(self.host or None, self.port, flags=socket.AI_PASSIVE)
+        try:
+            addresses = socket.getaddrinfo(self.host or None, self.port, flags=socket.AI_PASSIVE)
+        except (OSError, UnicodeError):
+            raise InvalidInput("bad-setting", f"--host {self.host!r} is no address or known name") from None
         exposed = not all(ip_address(address[4][0]).is_loopback for address in addresses)
         if exposed and not (self.allow or (self.tls and self.tls.verify_mode is ssl.CERT_REQUIRED)):
             raise InvalidInput(
@@ -64,22 +65,6 @@ def networks(texts: list[str]) -> tuple[Network, ...]:
         return tuple(ip_network(part.strip(), strict=False) for text in texts for part in text.split(","))
     except ValueError as error:
         raise InvalidInput("bad-setting", f"--allow: {error}") from None
-
-
-def server_tls(certificate: Path | None, key: Path | None, client_ca: Path | None) -> ssl.SSLContext | None:
-    if certificate is None:
-        if key or client_ca:
-            raise InvalidInput("bad-setting", "--tls-key and --tls-client-ca need --tls-cert")
-        return None
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    try:
-        context.load_cert_chain(certificate, key)
-        if client_ca:
-            context.load_verify_locations(client_ca)
-            context.verify_mode = ssl.CERT_REQUIRED
-    except ssl.SSLError as error:
-        raise InvalidInput("bad-setting", f"the TLS files are not PEM, or do not match: {error}") from None
-    return context
 
 
 class Listener(Collector):
@@ -170,11 +155,10 @@ class Listener(Collector):
                     await asyncio.wait_for(writer.drain(), self.door.stall_s)
 
 
-async def listen(cluster: Cluster, site: Site, door: Door, metrics_port: int | None = None) -> None:
-    """Serve until SIGINT or SIGTERM, and log the counts every minute."""
-    stop = asyncio.Event()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+async def listen(
+    cluster: Cluster, site: Site, door: Door, metrics_port: int | None, stop: asyncio.Event
+) -> None:
+    """Serve until `stop` is set, and log the counts every minute."""
     async with Listener(cluster, site, door).serving() as listener:
         if metrics_port is not None:
             registry = CollectorRegistry()

@@ -2,13 +2,17 @@
 
 from dataclasses import dataclass, field
 from math import isnan
+from typing import NamedTuple
 
-from numpy.typing import ArrayLike
+import numpy as np
+from numpy.typing import NDArray
 
 from ....schemas import his
 from ....schemas.checks import check_id
 from ....schemas.record import DAY, HOUR, MINUTE, SECOND, InvalidInput
 from ....schemas.units import plain_name
+from ....streams.packing import Recording
+from ...answers import ASA_CLASSES, GRADES
 from ..intake import Draft, Place
 from .mapping import BOOKING_TEXTS, MEASURES, STEPS
 from .sheet import Sheet
@@ -22,15 +26,15 @@ _SEXES = {
     **dict.fromkeys(("u", "unknown"), his.Sex.UNKNOWN),
 }
 _URGENCIES = {urgency.lower(): urgency for urgency in his.Urgency} | {"emergency": his.Urgency.URGENT}
-_GRADES = {
-    word: n for n, roman in enumerate(("i", "ii", "iii", "iv", "v", "vi"), 1) for word in (roman, str(n))
-}
-_ASA = {
-    f"{before}{word}{after}": n
-    for word, n in _GRADES.items()
-    for before in ("", "asa")
-    for after in ("", "e")
-}
+
+
+class Readings(NamedTuple):
+    """One channel's, in 8 bytes each: they are all held until the last file has been read."""
+
+    channel: str
+    after_ms: NDArray[np.int32]
+    """Since the operation began."""
+    values: NDArray[np.float32]
 
 
 @dataclass
@@ -39,8 +43,12 @@ class Operation:
     place: Place
     began_at: int
     ended_at: int
-    readings: list[tuple[str, ArrayLike, ArrayLike]] = field(default_factory=list)
+    readings: list[Readings] = field(default_factory=list)
     charted: set[tuple[float, his.Body]] = field(default_factory=set)
+
+    def recording(self) -> Recording:
+        began_at = np.int64(self.began_at)
+        return self.draft.recording((name, began_at + after, values) for name, after, values in self.readings)
 
 
 def read_cases(sheet: Sheet, operations: dict[str, Operation]) -> None:
@@ -88,7 +96,7 @@ def _known_at(operation: Operation) -> int:
 def _patients_and_bookings(sheet: Sheet, operations: dict[int, Operation]) -> None:
     measures = {name: sheet.measures(name).tolist() for name in MEASURES}
     texts = {name: sheet.texts(name) for name in BOOKING_TEXTS}
-    sexes, grades = sheet.choices("sex", _SEXES), sheet.choices("incision_grade", _GRADES)
+    sexes, grades = sheet.choices("sex", _SEXES), sheet.choices("incision_grade", GRADES)
     classes, scheduled = sheet.texts("class"), sheet.times("scheduled_at").tolist()
     for index, operation in operations.items():
         at, draft = _known_at(operation), operation.draft
@@ -108,15 +116,16 @@ def _assessments(sheet: Sheet, operations: dict[int, Operation]) -> None:
     def named(prefix: str) -> list[tuple[str, str]]:
         return sorted((plain_name(f.removeprefix(prefix)), f) for f in sheet.columns if f.startswith(prefix))
 
-    asa, urgency = sheet.choices("asa", _ASA), sheet.choices("urgency", _URGENCIES)
+    asa, urgency = sheet.choices("asa", ASA_CLASSES), sheet.choices("urgency", _URGENCIES)
     flags = {name: sheet.flags(field) for name, field in named("has:")}
     measures = {name: sheet.numbers(field).tolist() for name, field in named("measure:")}
     grades = {name: sheet.texts(field) for name, field in named("grade:")}
     labs = {name: (sheet.numbers(f).tolist(), _lab_unit(sheet, f)) for name, f in named("lab:")}
     for index, operation in operations.items():
+        graded = asa[index] or his.Assessment()
         assessment = his.Assessment(
-            asa[index],
-            urgency[index] or his.Urgency.UNKNOWN,
+            graded.asa,
+            urgency[index] or graded.urgency,
             {name: flag for name, column in flags.items() if (flag := column[index]) is not None},
             {name: column[index] for name, column in measures.items() if not isnan(column[index])},
             {name: text for name, column in grades.items() if (text := column[index])},
@@ -140,6 +149,7 @@ def read_outcomes(sheet: Sheet, owners: list[Operation | None]) -> None:
     sheet.require("icu_hours", "discharged", "died_in_hospital", "died", "last_seen_alive")
     icu_hours, in_hospital = sheet.numbers("icu_hours").tolist(), sheet.flags("died_in_hospital")
     times = {name: sheet.times(name, end_of_day=True) for name in ("discharged", "died", "last_seen_alive")}
+    no_death = sheet.blank("died")
     done = set()
     for index, operation in enumerate(owners):
         if operation is None:
@@ -166,8 +176,8 @@ def read_outcomes(sheet: Sheet, owners: list[Operation | None]) -> None:
                 sheet.reject([index], "died_in_hospital needs the date in died or discharged")
         else:
             # Without the flag or a column of deaths, a discharge may just as well be a death.
-            alive = died_here is False or ("died" in sheet and "died_in_hospital" not in sheet) or died
-            if left and not (alive and (died_here is False or place[1] not in sheet.faulty)):
+            alive = died_here is False or died or (no_death[index] and "died_in_hospital" not in sheet)
+            if left and not alive:
                 sheet.reject([index], "the discharge is left out: nothing says that the patient was alive")
             elif left or died_here is False:
                 draft.add_discharge(left or after, place, died=False)

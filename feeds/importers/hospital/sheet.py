@@ -14,9 +14,10 @@ from numpy.typing import NDArray
 from ....models.inputs import Floats
 from ....schemas.checks import EARLIEST, MAX_CLOCK_LEAD
 from ....schemas.record import InvalidInput
+from ...answers import YES_OR_NO
 from ...measures import in_standard_unit
 from ...tabular import Column, read_table
-from ...tabular.cells import FLAGS, name_key
+from ...tabular.cells import name_key
 from ..intake import Intake, Place
 from .mapping import FIELDS, OPEN_FIELDS, Layout, Mapping
 
@@ -82,6 +83,14 @@ class Sheet:
         texts, codes = self.coded(field)
         return [texts[code] for code in codes.tolist()]
 
+    def blank(self, field: str) -> list[bool]:
+        """Where the table has the field, and the row leaves it empty."""
+        if field not in self:
+            return [False] * len(self)
+        return [
+            not any(cells) for cells in zip(*map(self.table.texts, _each(self.columns[field])), strict=True)
+        ]
+
     def ids(self, field: str) -> tuple[list[str | None], NDArray[np.int32]]:
         texts, codes = self.coded(field)
         for code, text in enumerate(texts):
@@ -101,7 +110,7 @@ class Sheet:
         return [chosen[code] for code in codes.tolist()]
 
     def flags(self, field: str) -> list[bool | None]:
-        return self.choices(field, {name_key(w): bool(flag) for w, flag in FLAGS.items() if w.isalnum()})
+        return self.choices(field, YES_OR_NO)
 
     def numbers(self, field: str, wanted: NDArray[np.bool_] | None = None) -> Floats:
         """Only the `wanted` rows need hold a number."""
@@ -170,11 +179,9 @@ def files_by_table(paths: Iterable[Path], mapping: Mapping, intake: Intake) -> d
 
 
 def _files(path: Path) -> Iterator[Path]:
-    if not path.is_dir():
-        yield path
-        return
-    for file in sorted(path.iterdir()):
-        if file.is_file() and file.suffix.lower() != ".toml" and not file.name.startswith((".", "~$")):
+    """Without the mapping and a spreadsheet's lock files, which a shell's `*` names too."""
+    for file in sorted(filter(Path.is_file, path.iterdir())) if path.is_dir() else [path]:
+        if file.suffix.lower() != ".toml" and not file.name.startswith((".", "~$")):
             yield file
 
 
