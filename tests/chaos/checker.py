@@ -15,8 +15,10 @@ import fastavro
 import psycopg
 from confluent_kafka import OFFSET_BEGINNING, Consumer, KafkaError, TopicPartition
 from fastavro.schema import fingerprint, to_parsing_canonical_form
+from msgspec import msgpack
 
 SCHEMAS = Path(__file__).parents[2] / "schemas" / "avro"
+JOURNAL_HEADER = b"\xc1pJ\1"
 TOLERANCE = 1e-5
 STANDARD_CHANNELS = 9
 
@@ -86,12 +88,12 @@ def unaccounted(database, acknowledged):
     holds as the wrong one of the two."""
     journalled = set()
     for (payload,) in query(database, "SELECT payload FROM journal"):
-        entry = decode(payload)
-        journalled |= {(fact["topic"], fact["partition"], fact["offset"]) for fact in entry["facts"]}
-        if samples := entry["samples"]:
-            row = f"<qqi{4 * (STANDARD_CHANNELS + len(samples['extra_channels']))}x"
-            rows = struct.iter_unpack(row, samples["packed"])
-            journalled |= {(samples["topic"], partition, offset) for _, offset, partition in rows}
+        _, _, samples, facts, *_ = msgpack.decode(payload.removeprefix(JOURNAL_HEADER))
+        journalled |= {(topic, partition, offset) for topic, partition, offset, _ in facts}
+        if samples:
+            topic, _, _, packed, extra_channels, _ = samples
+            rows = struct.iter_unpack(f"<qqi{4 * (STANDARD_CHANNELS + len(extra_channels))}x", packed)
+            journalled |= {(topic, partition, offset) for _, offset, partition in rows}
     letters = query(database, "SELECT topic, partition, source_offset, reason, value FROM dead_letters")
     refused = {letter[:3]: letter[3:] for letter in letters}
     lost, wrong = [], []
