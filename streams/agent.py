@@ -149,6 +149,7 @@ class Agent:
                         await self._step(poll)
                 except Exception as error:  # Faust would restart the agent and carry on past the records
                     self._fail(error)
+            self._app.done_with(poll)
 
     def _fail(self, error: Exception) -> None:
         if not self._failed.done():

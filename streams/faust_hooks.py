@@ -6,6 +6,7 @@ were never delivered. Here the agent gets each fetch whole, as one `Poll`, and n
 
 import asyncio
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from inspect import GEN_CREATED, getgeneratorstate
 from types import SimpleNamespace
 from typing import Any, NamedTuple, cast
@@ -24,6 +25,7 @@ from .cluster import Cluster
 
 SESSION_TIMEOUT_S = 8
 POLL_TIMEOUT_S = 0.25
+FETCH_AHEAD_AFTER_S = 0.1
 FETCH_BYTES = 2**20
 
 _CARRIER_OFFSET = 2**62  # Faust drops a message whose offset is below the last one it saw
@@ -120,11 +122,15 @@ class _Thread(driver.AIOKafkaConsumerThread):
     ) -> Any:
         consumer._coordinator.check_errors()  # or a worker that can never rejoin its group lives on
         before = _states(consumer)
+        for state in before.values():
+            state.resume()
         starts = {tp: state._position for tp, state in before.items()}
         if wanted := active_partitions - cast(App, self.app).paused:
             fetched = await super()._fetch_records(consumer, wanted, timeout=POLL_TIMEOUT_S)
         else:
             fetched = await asyncio.sleep(POLL_TIMEOUT_S, {})
+        for state in _states(consumer).values() if fetched else ():
+            state.pause()  # or aiokafka would fetch at once, and the next poll would be a step old
         poll = {
             tp: Fetch(
                 fetched.get(tp, []),
@@ -158,6 +164,21 @@ def _states(consumer: AIOKafkaConsumer) -> dict[TopicPartition, Any]:
 class _Consumer(driver.Consumer):
     def _new_consumer_thread(self) -> _Thread:
         return _Thread(self, loop=self.loop, beacon=self.beacon)
+
+    async def _getmany(self, active_partitions: Any, timeout: float) -> Any:
+        """Small polls would queue up behind a busy agent. Fetched when it is ready, they are one."""
+        app = cast(App, self.app)
+        if app.in_hand is not None:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(FETCH_AHEAD_AFTER_S):
+                    await app.ready_for_more.wait()
+        carriers: Any = await super()._getmany(active_partitions, timeout)
+        app.in_hand = next((carrier.value for (carrier,) in carriers.values()), None)
+        app.ready_for_more.clear()
+        return carriers
+
+    def on_buffer_full(self, tp: Any) -> None:
+        """Faust would stop draining the one partition that carried the poll, and so stall them all."""
 
 
 class _WholePolls(faust.Schema):  # type: ignore[type-arg]
@@ -194,6 +215,8 @@ class App(faust.App):
         )
         self.cluster = cluster
         self.paused: frozenset[TopicPartition] = frozenset()
+        self.in_hand: Poll | None = None
+        self.ready_for_more = asyncio.Event()
         self.finalize()
         self.transport.Consumer = _Consumer  # type: ignore[misc]
 
@@ -202,6 +225,10 @@ class App(faust.App):
 
     def polls(self, topics: Collection[str]) -> faust.TopicT:
         return self.topic(*topics, schema=_WholePolls(), acks=False)
+
+    def done_with(self, poll: Poll) -> None:
+        if poll is self.in_hand:
+            self.ready_for_more.set()
 
     async def kafka(self, method: str, *arguments: Any) -> Any:
         """Call the aiokafka consumer, in the thread that it lives in."""

@@ -35,6 +35,7 @@ from periop.streams import faust_hooks
             "await self._update_channels()\n            await self.recovery.start()",
         ),
         (fetcher.Fetcher._proc_fetch_request, "self._records[tp] = FetchResult("),
+        (driver.Consumer.on_buffer_full, "self._buffered_partitions.add(tp)"),
         (GroupCoordinator, "def check_errors("),
         (TopicPartitionState.__init__, "self._position ="),
         (TopicPartitionState.__init__, "self.lso ="),
