@@ -20,6 +20,7 @@ from aiokafka.coordinator.assignors.roundrobin import RoundRobinPartitionAssigno
 from aiokafka.errors import CommitFailedError, CorruptRecordException, IllegalStateError, KafkaError
 from faust.tables import TableManager
 from faust.transport.drivers import aiokafka as driver
+from mode.utils.futures import maybe_async
 
 from .cluster import Cluster
 
@@ -100,7 +101,21 @@ class Fetch(NamedTuple):
 Poll = dict[TopicPartition, Fetch]
 
 
-class _Thread(driver.AIOKafkaConsumerThread):
+class _Client(driver.AIOKafkaConsumerThread):
+    """Faust's consumer thread, without the thread: passing the GIL to and fro doubled the cost of a poll.
+
+    Heartbeats therefore share the stages' loop, which nothing may hold for as long as the session timeout.
+    """
+
+    async def start(self) -> None:
+        await self.on_start()
+
+    async def stop(self) -> None:
+        await self.on_thread_stop()
+
+    async def call_thread(self, method: Any, *arguments: Any, **options: Any) -> Any:
+        return await maybe_async(method(*arguments, **options))
+
     def _create_worker_consumer(self, transport: Any) -> AIOKafkaConsumer:
         return AIOKafkaConsumer(
             **cast(App, self.app).cluster.client_options(),
@@ -162,8 +177,8 @@ def _states(consumer: AIOKafkaConsumer) -> dict[TopicPartition, Any]:
 
 
 class _Consumer(driver.Consumer):
-    def _new_consumer_thread(self) -> _Thread:
-        return _Thread(self, loop=self.loop, beacon=self.beacon)
+    def _new_consumer_thread(self) -> _Client:
+        return _Client(self, loop=self.loop, thread_loop=self.loop, beacon=self.beacon)
 
     async def _getmany(self, active_partitions: Any, timeout: float) -> Any:
         """Small polls would queue up behind a busy agent. Fetched when it is ready, they are one."""
@@ -233,7 +248,7 @@ class App(faust.App):
     async def kafka(self, method: str, *arguments: Any) -> Any:
         """Call the aiokafka consumer, in the thread that it lives in."""
         thread = cast(_Consumer, self.consumer)._thread
-        return await thread.call_thread(getattr(cast(_Thread, thread)._ensure_consumer(), method), *arguments)
+        return await thread.call_thread(getattr(cast(_Client, thread)._ensure_consumer(), method), *arguments)
 
     async def commit_offsets(self, offsets: Mapping[TopicPartition, int]) -> bool:
         """False if the group has moved on. The next owner then repeats the work, which is safe."""
