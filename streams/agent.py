@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterable, Callable, Collection
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Collection, Sequence
 from typing import Any, NamedTuple, Protocol, TypeVar, runtime_checkable
 
 from aiokafka import ConsumerRecord, TopicPartition
@@ -19,6 +19,7 @@ from .publisher import Message, Publisher
 log = logging.getLogger(__name__)
 
 R = TypeVar("R", bound=Record)
+T = TypeVar("T")
 
 COMMIT_EVERY_S = 0.5
 
@@ -40,6 +41,14 @@ def read_own(record: ConsumerRecord, kind: type[R], decode: Callable[[bytes, typ
             return None
     where = f"{record.topic} partition {record.partition} offset {record.offset}"
     raise InvalidInput("unknown-schema", f"{where} is from a later periop: upgrade this worker")
+
+
+async def in_turns(items: Sequence[T], size: int) -> AsyncIterator[Sequence[T]]:
+    """Long work in pieces, between which heartbeats and the other stages get their turn."""
+    for first in range(0, len(items), size):
+        if first:
+            await asyncio.sleep(0)
+        yield items[first : first + size]
 
 
 class Stage(Protocol):

@@ -7,7 +7,7 @@ were never delivered. Here the agent gets each fetch whole, as one `Poll`, and n
 import asyncio
 from collections.abc import Collection, Mapping
 from contextlib import suppress
-from inspect import GEN_CREATED, getgeneratorstate
+from inspect import GEN_CREATED, getgeneratorstate, isawaitable
 from types import SimpleNamespace
 from typing import Any, NamedTuple, cast
 
@@ -20,7 +20,6 @@ from aiokafka.coordinator.assignors.roundrobin import RoundRobinPartitionAssigno
 from aiokafka.errors import CommitFailedError, CorruptRecordException, IllegalStateError, KafkaError
 from faust.tables import TableManager
 from faust.transport.drivers import aiokafka as driver
-from mode.utils.futures import maybe_async
 
 from .cluster import Cluster
 
@@ -113,8 +112,9 @@ class _Client(driver.AIOKafkaConsumerThread):
     async def stop(self) -> None:
         await self.on_thread_stop()
 
-    async def call_thread(self, method: Any, *arguments: Any, **options: Any) -> Any:
-        return await maybe_async(method(*arguments, **options))
+    async def call_thread(self, fun: Any, *args: Any, **kwargs: Any) -> Any:
+        result = fun(*args, **kwargs)
+        return await result if isawaitable(result) else result
 
     def _create_worker_consumer(self, transport: Any) -> AIOKafkaConsumer:
         return AIOKafkaConsumer(
@@ -137,15 +137,14 @@ class _Client(driver.AIOKafkaConsumerThread):
     ) -> Any:
         consumer._coordinator.check_errors()  # or a worker that can never rejoin its group lives on
         before = _states(consumer)
-        for state in before.values():
-            state.resume()
+        consumer.resume(*before)
         starts = {tp: state._position for tp, state in before.items()}
         if wanted := active_partitions - cast(App, self.app).paused:
             fetched = await super()._fetch_records(consumer, wanted, timeout=POLL_TIMEOUT_S)
         else:
             fetched = await asyncio.sleep(POLL_TIMEOUT_S, {})
-        for state in _states(consumer).values() if fetched else ():
-            state.pause()  # or aiokafka would fetch at once, and the next poll would be a step old
+        if fetched:  # or aiokafka would fetch again at once, and the next poll would be a step old
+            consumer.pause(*_states(consumer))
         poll = {
             tp: Fetch(
                 fetched.get(tp, []),
@@ -246,7 +245,7 @@ class App(faust.App):
             self.ready_for_more.set()
 
     async def kafka(self, method: str, *arguments: Any) -> Any:
-        """Call the aiokafka consumer, in the thread that it lives in."""
+        """Call the aiokafka consumer."""
         thread = cast(_Consumer, self.consumer)._thread
         return await thread.call_thread(getattr(cast(_Client, thread)._ensure_consumer(), method), *arguments)
 

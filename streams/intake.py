@@ -32,7 +32,6 @@ T = TypeVar("T")
 Refuse = Callable[[ConsumerRecord, InvalidInput], None]
 Objects = NDArray[np.object_]
 
-_AT_ONCE = 4_096  # so that they stay in the processor's cache from one pass to the next
 _ONE_BY_ONE = 128
 
 _operation_id = lru_cache(maxsize=2**16)(partial(check_id, "operation_id"))
@@ -73,7 +72,7 @@ class VitalsRun:
 
 @dataclass(slots=True)
 class FactRun:
-    """Checked HIS events, in offset order."""
+    """Checked HIS events, by partition and then offset."""
 
     facts: list[Fact]
 
@@ -91,6 +90,9 @@ class FactRun:
     def __getitem__(self, part: slice) -> "FactRun":
         return FactRun(self.facts[part])
 
+    def of_partition(self, partition: int) -> "FactRun":
+        return FactRun([fact for fact in self.facts if fact.partition == partition])
+
 
 Run = VitalsRun | FactRun
 
@@ -98,8 +100,7 @@ Run = VitalsRun | FactRun
 def read_vitals(
     records: Sequence[ConsumerRecord], framing: wire.Framing, now: int, key: bytes, refuse: Refuse
 ) -> VitalsRun:
-    pieces = (records[first : first + _AT_ONCE] for first in range(0, len(records), _AT_ONCE))
-    decoded = (part for piece in pieces for part in _decoded(piece, framing, refuse))
+    decoded = _decoded(records, framing, refuse)
     return VitalsRun.joined([_checked(*part, now, key, refuse) for part in decoded])
 
 

@@ -28,14 +28,16 @@ class Merge:
     def __init__(self, partitions: Collection[TopicPartition], now_s: float) -> None:
         self._lanes = {tp: _Lane(now_s) for tp in partitions}
 
-    def add(self, tp: TopicPartition, run: Run | None, *, behind: bool, now_s: float) -> None:
+    def polled(self, tp: TopicPartition, *, delivered: bool, behind: bool, now_s: float) -> None:
         lane = self._lanes[tp]
-        if run is not None or lane.runs or not lane.behind:
+        if delivered or lane.runs or not lane.behind:
             lane.heard_at = now_s
         lane.behind = behind
-        if run:
-            lane.reach = max(int(run.times.max()), lane.reach if lane.runs else -1)
-            lane.runs.append(run)
+
+    def add(self, tp: TopicPartition, run: Run) -> None:
+        lane = self._lanes[tp]
+        lane.reach = max(int(run.times.max()), lane.reach if lane.runs else -1)
+        lane.runs.append(run)
 
     def release(self, now_s: float) -> list[Run]:
         """Every record that no partition with a backlog could still precede. Each keeps its own order."""

@@ -36,9 +36,11 @@ class MeteredPublisher(Publisher):
     """Counts the dead letters of every stage."""
 
     async def deliver(self, messages: Iterable[Message]) -> None:
-        messages = list(messages)
-        await super().deliver(messages)
-        for message in messages:
-            if message.headers:
-                with suppress(InvalidInput):  # the headers are not a dead letter's
-                    REJECTS.labels(DeadLetter.read(None, None, message.headers, 0).reason).inc()
+        await super().deliver(map(_counted, messages))
+
+
+def _counted(message: Message) -> Message:
+    if message.headers:
+        with suppress(InvalidInput):  # the headers are not a dead letter's
+            REJECTS.labels(DeadLetter.read(None, None, message.headers, 0).reason).inc()
+    return message

@@ -20,7 +20,7 @@ from ..schemas.record import SECOND
 from . import metrics
 from .admin import read_to_end
 from .admission import without_room
-from .agent import Agent, Arrived, read_own
+from .agent import Agent, Arrived, in_turns, read_own
 from .changelog import Changelog, Snapshot
 from .cluster import Cluster
 from .engine import Engine, Setup
@@ -33,7 +33,7 @@ SAVE_AFTER_S = 120.0
 SAVE_ALL_IN_S = 30.0
 SAVE_WHEN_IDLE_S = 2.0
 SAVES_AT_ONCE = 500
-ENTRIES_PER_FOLD = 2_000
+ENTRIES_PER_FOLD = 500
 """A fetch can hold far more, and folding it whole would take gigabytes and stall the other stages."""
 
 _GONE = b""
@@ -72,7 +72,9 @@ class Scorer:
         self._gone = {s.name: s._replace(unsent=()) for s in snapshots if s.state == _GONE}
         await self._send_alerts((s.name, s.unsent) for s in snapshots)
         await self.changelog.save(s._replace(unsent=()) for s in snapshots if s.unsent)
-        operations = {s.name: Operation.restore(s.state) for s in snapshots if s.state}
+        operations: dict[str, Operation] = {}
+        async for piece in in_turns(snapshots, SAVES_AT_ONCE):
+            operations |= {s.name: Operation.restore(s.state) for s in piece if s.state}
         await self._graph.reach(max((op.status.graph_version or 0 for op in operations.values()), default=0))
         self.engine.operations = operations
 
@@ -142,8 +144,8 @@ class Scorer:
             await self._save(refused)  # so that a successor with more room still skips these entries
             entries = [journalled for journalled in entries if journalled.entry.operation_id not in refused]
         await self._graph.reach(max((entry.graph_version for _, entry in entries), default=0))
-        for first in range(0, len(entries), ENTRIES_PER_FOLD):
-            await self._fold(entries[first : first + ENTRIES_PER_FOLD])
+        async for piece in in_turns(entries, ENTRIES_PER_FOLD):
+            await self._fold(piece)
 
     async def _fold(self, entries: Sequence[Journalled]) -> None:
         outputs = self.engine.fold(entries)

@@ -20,7 +20,7 @@ from ..schemas.journal import Fact, JournalEntry, Rows, Samples, row_type
 from ..schemas.record import InvalidInput
 from ..schemas.unmatched import Source
 from ..schemas.vitals import CHANNELS
-from .agent import Arrived
+from .agent import Arrived, in_turns
 from .cluster import Cluster
 from .graph import GraphVersion
 from .intake import FactRun, Objects, Run, VitalsRun, read_facts, read_vitals
@@ -31,6 +31,9 @@ from .publisher import Message, Publisher
 
 Packed = tuple[Rows, tuple[str, ...]]
 """Rows and their extra channels."""
+
+RECORDS_PER_TURN = 4_096
+"""They also stay in the processor's cache from one pass over them to the next."""
 
 _NO_SAMPLES: list[Packed] = [(np.empty(0, row_type()), ())]
 
@@ -72,22 +75,19 @@ class Sequencer:
             headers = [*record.headers, *letter.headers()]
             messages.append(Message(self._names.dead_letters, record.key, record.value, headers=headers))
 
-        readable = {
-            tp: records for tp in sorted(arrived) if (records := self._readable(tp, arrived[tp].records))
-        }
-        runs: dict[TopicPartition, Run] = {
-            tp: read_facts(records, self._framing, now, self._key, refuse)
-            for tp, records in readable.items()
-            if tp.topic == self._names.his
-        }
-        if monitors := [tp for tp in readable if tp not in runs]:  # together: live, each has only a few
-            together = list(chain.from_iterable(readable[tp] for tp in monitors))
-            vitals = read_vitals(together, self._framing, now, self._key, refuse)
-            runs |= {tp: vitals.of_partition(tp.partition) for tp in monitors}
-        for tp, (_, behind) in arrived.items():
-            self._merge.add(tp, runs.get(tp), behind=behind or tp in self._stalled, now_s=now_s)
-        messages += self._messages(self._merge.release(now_s), now)
-        await self._publisher.deliver(messages)
+        readable: dict[str, list[ConsumerRecord]] = defaultdict(list)  # together: live, each has only a few
+        for tp in sorted(arrived):
+            readable[tp.topic] += (records := self._readable(tp, arrived[tp].records))
+            behind = arrived[tp].behind or tp in self._stalled
+            self._merge.polled(tp, delivered=bool(records), behind=behind, now_s=now_s)
+        for topic, records in readable.items():
+            read = read_vitals if topic == self._names.vitals else read_facts
+            async for piece in in_turns(records, RECORDS_PER_TURN):
+                run = read(piece, self._framing, now, self._key, refuse)
+                for partition in range(piece[0].partition, piece[-1].partition + 1):
+                    if part := run.of_partition(partition):
+                        self._merge.add(TopicPartition(topic, partition), part)
+        await self._publisher.deliver(chain(messages, self._messages(self._merge.release(now_s), now)))
 
     async def flush(self) -> None:
         """What is still waiting to be merged is read again by the next owner."""

@@ -19,7 +19,7 @@ from ..storage.erasure import erased_among
 from ..storage.pins import Pins, pin_archive
 from ..storage.writes import Batch
 from . import metrics
-from .agent import Arrived
+from .agent import Arrived, in_turns
 from .cluster import Cluster
 from .graph import removal
 from .publisher import Publisher
@@ -28,6 +28,7 @@ from .wall_clock import wall_clock
 log = logging.getLogger(__name__)
 
 RETRY_S = 1.0
+RECORDS_PER_TURN = 1_000
 
 _Read = tuple[ConsumerRecord, Record | DeadLetter]
 
@@ -58,7 +59,8 @@ class Sink:
     async def handle(self, arrived: dict[TopicPartition, Arrived]) -> None:
         poll = _Poll({tp: records[0].offset for tp, (records, _) in arrived.items() if records}, [])
         for tp in poll.first:
-            poll.read.extend(await self._read(tp.topic, arrived[tp].records))
+            async for piece in in_turns(arrived[tp].records, RECORDS_PER_TURN):
+                poll.read.extend(await self._read(tp.topic, piece))
         await self._finish_writing()
         if poll.first:
             self._unwritten.append(poll)
@@ -99,7 +101,7 @@ class Sink:
             log.info("the archive is back")
         self._unwritten, self.away = [], False
 
-    async def _read(self, topic: str, records: list[ConsumerRecord]) -> list[_Read]:
+    async def _read(self, topic: str, records: Sequence[ConsumerRecord]) -> list[_Read]:
         if topic in self._public:
             await self._cluster.framing.learn([record.value for record in records])
         if topic != self._names.dead_letters:  # a node that leaves the graph stays in the archive, for replay

@@ -29,7 +29,8 @@ from .wall_clock import wall_clock
 
 log = logging.getLogger(__name__)
 
-GC_THRESHOLD = 50_000
+GC_THRESHOLDS = 4_000, 0, 10_000
+"""Young objects are looked at a millisecond at a time, and all objects seldom: few here are in cycles."""
 
 
 @dataclass(frozen=True)
@@ -93,7 +94,7 @@ class Worker:
                 agent.accept_lost_state = self.accept_lost_state
             # Or the collector walks torch's million objects again and again in the middle of a batch.
             gc.freeze()
-            gc.set_threshold(GC_THRESHOLD)
+            gc.set_threshold(*GC_THRESHOLDS)
             await asyncio.wait([group.create_task(agent.run(stop)) for agent in self.agents])
             for task in background:
                 task.cancel()

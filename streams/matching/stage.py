@@ -4,6 +4,7 @@ Its topic is its log of changes. Offsets commit as soon as the entries are deliv
 now and then, and a new owner folds the records since that checkpoint again without sending anything.
 """
 
+import asyncio
 import time
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
@@ -14,7 +15,7 @@ from ...schemas import internal
 from ...schemas.dead_letters import DeadLetter
 from ...schemas.unmatched import Unmatched
 from ..admin import patiently, reader
-from ..agent import Arrived, read_own
+from ..agent import Arrived, in_turns, read_own
 from ..changelog import Changelog, Snapshot
 from ..cluster import Cluster
 from ..publisher import Message, Publisher, input_message
@@ -49,7 +50,9 @@ class Matching:
         if self._log not in partitions:
             return
         checkpoint = _newest_whole(self._parts)
-        matcher = Matcher.restore(checkpoint) if checkpoint else Matcher(self._settings)
+        matcher = (
+            await asyncio.to_thread(Matcher.restore, checkpoint) if checkpoint else Matcher(self._settings)
+        )
         self._saved_bytes, self._unsaved_bytes, self._saved_at_s = len(checkpoint), 0, time.monotonic()
         await self._catch_up(matcher)
         self.matcher = matcher
@@ -62,7 +65,9 @@ class Matching:
         if (matcher := self.matcher) is None:
             return
         (records, behind), now = arrived[self._log], self._now()
-        messages = [m for record in records for m in self._messages(self._fold(matcher, record), now)]
+        messages: list[Message] = []
+        async for (record,) in in_turns(records, 1):
+            messages += self._messages(self._fold(matcher, record), now)
         if not behind and now >= max(matcher.tick_due_at(), self._ticked_at + self._settings.tick_ms):
             self._ticked_at = now
             messages.append(Message(self._log.topic, None, internal.encode(Unmatched(now)), 0))

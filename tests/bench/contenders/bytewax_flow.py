@@ -14,7 +14,7 @@ from periop.schemas import wire
 from periop.streams.engine.operation import Operation
 from periop.streams.intake import read_vitals
 from periop.streams.packing import interleave
-from periop.streams.sequencer import by_operation
+from periop.streams.sequencer import RECORDS_PER_TURN, by_operation
 
 from . import job
 
@@ -30,8 +30,9 @@ def refuse(_record, fault):
 def decode(messages):
     parts = defaultdict(list)
     if vitals := [message for message in messages if message.topic == names.vitals]:
-        run = read_vitals(vitals, cluster.framing, job.FOREVER, job.KEY, refuse)
-        for name, (rows, _) in by_operation([run]).items():
+        pieces = (vitals[i : i + RECORDS_PER_TURN] for i in range(0, len(vitals), RECORDS_PER_TURN))
+        runs = [read_vitals(piece, cluster.framing, job.FOREVER, job.KEY, refuse) for piece in pieces]
+        for name, (rows, _) in by_operation(runs).items():
             parts[name] += interleave(names.vitals, rows, (), ())
     for m in messages if len(vitals) < len(messages) else ():
         if m.topic == names.his:
