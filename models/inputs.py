@@ -51,7 +51,7 @@ class Factor(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True
             return nan
         if self.equals is not None:
             return float(self.equals in value if isinstance(value, frozenset) else self.equals == value)
-        if isinstance(value, str | frozenset):
+        if isinstance(value, (str, frozenset)):
             return float(self.levels.index(value)) if value in self.levels else nan
         return float(bisect_right(self.cuts, value)) if self.cuts else value
 

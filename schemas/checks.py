@@ -100,7 +100,7 @@ def _check_sizes(field: str, value: Any) -> None:
             raise InvalidInput("bad-text", f"{field} is longer than {MAX_TEXT_LENGTH} characters")
         if "\0" in value:
             raise InvalidInput("bad-text", f"{field} holds a NUL character")
-    elif isinstance(value, dict | list | tuple):
+    elif isinstance(value, (dict, list, tuple)):
         if len(value) > MAX_ITEMS:
             raise InvalidInput("too-large", f"{field} has more than {MAX_ITEMS} items")
         for item in value:
