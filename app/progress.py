@@ -21,3 +21,17 @@ def task_bars() -> Iterator[Callable[[str, int, int], None]]:
             bars.update(tasks[task], completed=done, total=total)
 
         yield report
+
+
+@contextmanager
+def progress_bar(title: str, total: int) -> Iterator[Callable[[int], None]]:
+    """One of `task_bars`. Call what it gives with how many more are done."""
+    done = 0
+
+    def advance(more: int) -> None:
+        nonlocal done
+        report(title, done := done + more, total)
+
+    with task_bars() as report:
+        advance(0)
+        yield advance

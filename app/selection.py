@@ -1,7 +1,5 @@
-"""Flags that choose archived operations, and a progress bar over them."""
+"""Flags that choose archived operations."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from datetime import datetime
 from typing import TYPE_CHECKING, Annotated
 
@@ -37,25 +35,20 @@ def select(
     rows = archive.operations(selection)
     if absent := set(operation_ids or ()) - {row.operation_id for row in rows}:
         raise InvalidInput("bad-setting", f"operation {min(absent)} is not among those selected or archived")
+    alone = {f"the theatre {name!r}": Selection(locations=[name]) for name in selection.locations}
+    alone |= {f"the procedure {name!r}": Selection(procedures=[name]) for name in selection.procedures}
+    for what, one in alone.items():
+        if not archive.operations(one):
+            raise InvalidInput("bad-setting", f"no operation in the archive has {what}")
     if not rows:
-        cause = (
-            "the archive has no operations" if selection == Selection() else "no operation fits the selection"
-        )
-        raise InvalidInput("bad-setting", cause)
+        raise InvalidInput("bad-setting", _why_none(archive.operations()))
     return rows
 
 
-@contextmanager
-def progress_bar(title: str, total: int) -> Iterator[Callable[[int], None]]:
-    """One of `task_bars`. Call what it gives with how many more are done."""
-    from .progress import task_bars
+def _why_none(held: "list[OperationRow]") -> str:
+    from ..schemas.record import as_datetime
 
-    done = 0
-
-    def advance(more: int) -> None:
-        nonlocal done
-        report(title, done := done + more, total)
-
-    with task_bars() as report:
-        advance(0)
-        yield advance
+    if not held:
+        return "the archive has no operations"
+    first, last = (f"{as_datetime(row.began_at):%Y-%m-%d}" for row in (held[0], held[-1]))
+    return f"no operation fits the selection: those in the archive began from {first} to {last}"

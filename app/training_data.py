@@ -29,11 +29,14 @@ TableFile = Annotated[
 Seed = Annotated[int, Option(min=0, max=2**31 - 1, help="The same data and seed give the same result.")]
 
 
-def read_config(file: Path | None) -> "TrainingConfig":
+def read_config(file: Path | None, table: Path | None) -> "TrainingConfig":
     from ..evaluation.training_config import TrainingConfig
     from .settings import read_toml
 
-    return read_toml(file, TrainingConfig) if file else TrainingConfig()
+    config = read_toml(file, TrainingConfig) if file else TrainingConfig()
+    if config.needs_table and not table:
+        raise BadParameter(f"{file} describes a table, not an archive: name the table with --table")
+    return config
 
 
 @dataclass(frozen=True)

@@ -53,8 +53,10 @@ class Bundle:
     @classmethod
     def read(cls, path: Path | str) -> "Bundle":
         """Read a folder, or `shipped:NAME`, and check its version and digest."""
-        name = str(path)
-        folder = SHIPPED / name.removeprefix("shipped:") if name.startswith("shipped:") else Path(path)
+        shipped = {f"shipped:{file.parent.name}": file.parent for file in sorted(SHIPPED.glob("*/digest"))}
+        if str(path).startswith("shipped:") and str(path) not in shipped:
+            raise InvalidInput("bad-bundle", f"there is no {path}: choose {' or '.join(shipped)}")
+        folder = shipped.get(str(path), Path(path))
         return cls._checked(folder, partial(_read, folder))
 
     @classmethod

@@ -28,7 +28,10 @@ def connect(url: str, *, create: bool = False) -> Engine:
         raise InvalidInput("bad-setting", _UNESCAPED) from None
     if "@" in (address.host or "") + (address.database or "") and address.host:
         raise InvalidInput("bad-setting", _UNESCAPED)
-    if address.drivername in ("postgres", "postgresql"):
+    if address.get_backend_name() in (
+        "postgres",
+        "postgresql",
+    ):  # whichever driver it names: COPY needs this one
         address = address.set(drivername="postgresql+psycopg")
     backend = address.get_backend_name()
     if backend not in ("postgresql", "sqlite"):

@@ -110,6 +110,10 @@ async def create_topics(cluster: Cluster, partitions: int = DEFAULT_PARTITIONS) 
         async with asyncio.timeout(30):
             while not set(created) <= set(await admin.list_topics()):
                 await asyncio.sleep(0.05)
+    if created:  # a topic is listed before its leaders take writes, and a producer complains of each refusal
+        async with reader(cluster) as consumer:
+            led = await partitions_of(consumer, created)
+            await patiently(lambda: consumer.end_offsets(led))
     return created
 
 

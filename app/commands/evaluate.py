@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import BadParameter, Option, Typer
 
 from ..options import Database, Json, PolicyFile, SettingsFile
-from ..selection import OperationIds, Procedures, Processes, Since, Theatres, Until, progress_bar, select
+from ..selection import OperationIds, Procedures, Processes, Since, Theatres, Until, select
 
 app = Typer()
 
@@ -56,6 +56,7 @@ def evaluate(
     from ...evaluation.report.findings import Options, judge, score_lines
     from ...evaluation.report.sample import archive_sample, contenders, table_sample
     from ...streams.engine import AlertPolicy
+    from ..progress import progress_bar
     from ..settings import Settings, read_toml
     from ..training_data import read_config
 
@@ -65,7 +66,7 @@ def evaluate(
         raise BadParameter("a table has no alerts or theatres: drop --budget and the selection")
     if config and not table:
         raise BadParameter("--config describes a table: name it with --table")
-    layout = read_config(config).table
+    layout = read_config(config, table).table
     if config and not layout:
         raise BadParameter(f"{config} has no [table] to say what the columns mean")
     if out and out.suffix.lower() not in (".html", ".htm"):

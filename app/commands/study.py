@@ -49,7 +49,8 @@ def nl_src(
     from ..progress import task_bars
     from ..settings import Settings
 
-    config, source = read_config(config_file), Source(Settings.load(settings_file, database=database), table)
+    config = read_config(config_file, table)
+    source = Source(Settings.load(settings_file, database=database), table)
     settings = GbdtSettings.of(config.gbdt)
     for mode in modes or ():
         if mode not in paper.MODES:
@@ -78,7 +79,7 @@ def doseformer(
     from ..progress import task_bars
     from ..settings import Settings
 
-    config, source = read_config(config_file), Source(Settings.load(settings_file, database=database))
+    config, source = read_config(config_file, None), Source(Settings.load(settings_file, database=database))
     with task_bars() as progress:
         data, test = _cohorts(source, test_database, outcome, "doseformer", config, progress)
         tables = study(

@@ -44,9 +44,7 @@ def train(
     from ..progress import task_bars
     from ..settings import Settings
 
-    config, earlier = read_config(config_file), Bundle.read(start) if start else None
-    if config.needs_table and not table:
-        raise BadParameter(f"{config_file} describes a table: name it with --table")
+    config, earlier = read_config(config_file, table), Bundle.read(start) if start else None
     if earlier:
         was = earlier.manifest
         if (outcome or was.outcome, method or was.method) != (was.outcome, was.method):

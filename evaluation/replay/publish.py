@@ -16,7 +16,7 @@ from ...schemas.journal import JournalEntry, Journalled, Samples, row_type
 from ...schemas.record import MINUTE, InvalidInput
 from ...schemas.vitals import CHANNELS
 from ...storage.archive import Archive, OperationRow
-from ...streams.admin import create_topics, partitions_of, patiently, reader
+from ...streams.admin import create_topics
 from ...streams.cluster import Cluster
 from ...streams.engine.chart import FOLLOW_UP
 from ...streams.packing import Recording
@@ -52,7 +52,6 @@ async def republish(
     """`operations` in the order that they began."""
     ids, start = [row.operation_id for row in operations], operations[0].began_at
     await create_topics(cluster)
-    await _until_led(cluster)
     # A paced replay ends with the last operation: waiting for its follow-up would take weeks.
     end = max(_ends_at(journal, follow_up=speed == inf) for journal in archive.journals(ids))
     # The workers refuse times in the future, so a fast replay starts in the past and catches up.
@@ -71,13 +70,6 @@ async def republish(
 
     records = await publish(merged(recordings(), until=end + shift), cluster, speed, start + shift)
     return Published(len(ids), records, cluster.prefix, shift)
-
-
-async def _until_led(cluster: Cluster) -> None:
-    """Kafka lists a new topic before its leaders take writes, and a producer complains of each refusal."""
-    async with reader(cluster) as consumer:
-        inputs = await partitions_of(consumer, [cluster.topics.vitals, cluster.topics.his])
-        await patiently(lambda: consumer.end_offsets(inputs))
 
 
 def _ends_at(journal: list[Journalled], *, follow_up: bool) -> int:

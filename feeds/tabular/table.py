@@ -74,11 +74,10 @@ class Table:
         """The distinct texts, and each row's place among them. `verbatim` keeps `NA`, which may be sodium."""
         encoded = self._cells(name).cast(pa.string()).dictionary_encode("encode").combine_chunks()
         gaps = set() if verbatim else self._gaps()
-        texts = [
-            None if text is None or text.lower() in gaps else _tidy(text)
-            for text in encoded.dictionary.to_pylist()
-        ]
-        return texts, encoded.indices.to_numpy()
+        tidied = (text if text is None else _tidy(text) for text in encoded.dictionary.to_pylist())
+        return [
+            None if text is None or text.lower() in gaps else text for text in tidied
+        ], encoded.indices.to_numpy()
 
     def texts(self, name: str, *, verbatim: bool = False) -> list[str | None]:
         texts, codes = self.coded(name, verbatim=verbatim)

@@ -2,20 +2,24 @@
 
 import json
 from importlib.metadata import version
+from pathlib import Path
 
 import pytest
 from typer.testing import CliRunner
 
 from hospital import heart_rate, listener, oru
 from periop.app.cli import app
+from periop.app.selection import select
 from periop.app.settings import Settings
 from periop.feeds.hl7.message import split_messages
+from periop.models.bundle import Bundle
 from periop.schemas.dead_letters import DeadLetter
 from periop.schemas.record import InvalidInput, as_datetime
 from periop.storage import tables
 from periop.storage.archive import Archive
+from periop.storage.writes import Batch
 from services.workers import command
-from theatre import KEY, T0
+from theatre import KEY, T0, facts, numbered, step
 
 
 def periop(*arguments):
@@ -146,3 +150,29 @@ def test_doctor_tries_a_policy_before_any_worker_does(cluster, tmp_path, rule, l
     (found,) = (found for found in findings if found["check"] == "policy")
     assert found["level"] == level
     assert detail in found["detail"]
+
+
+def test_a_shipped_bundle_that_is_not_one():
+    with pytest.raises(InvalidInput, match="no shipped:death: choose shipped:death-30d or shipped:pain"):
+        Bundle.read("shipped:death")
+
+
+def test_a_database_url_that_names_another_driver(database):
+    engine = Archive.open(database.replace("postgresql:", "postgresql+psycopg2:")).engine
+    engine.dispose()
+    assert engine.driver == "psycopg"
+
+
+def test_a_selection_that_is_partly_mistyped_or_finds_nothing(tmp_path):
+    archive = Archive.open(f"sqlite:///{tmp_path}/a.db", create=True)
+    archive.write(Batch().extend(numbered([facts(step("IN_ROOM", 0, "OR 1"))])))
+    assert len(select(archive, None, None, ["or 1"], None, None)) == 1
+    with pytest.raises(InvalidInput, match="has the theatre 'OR2'"):
+        select(archive, None, None, ["OR 1", "OR2"], None, None)
+    with pytest.raises(InvalidInput, match=f"began from {as_datetime(T0):%Y-%m-%d}"):
+        select(archive, as_datetime(T0 + 1), None, None, None, None)
+
+
+def test_a_study_of_a_table_that_is_not_named():
+    result = periop("study", "nl-src", "--config", str(Path(__file__).parents[2] / "examples" / "cares.toml"))
+    assert result.exit_code == 2 and "--table" in result.stderr

@@ -102,6 +102,10 @@ def test_a_row_with_too_many_cells_is_set_aside(read):
     assert (table.texts("id"), [fault.row for fault in table.skipped]) == (["b"], [2])
 
 
+def test_a_missing_word_with_a_no_break_space(read):
+    assert read(column("a", "Not\u00a0recorded")).texts("x") == ["a", None]
+
+
 def test_words_that_only_look_missing(read):
     table = read(column("None", "NA", "-1"), missing=("-1",))
     assert table.texts("x") == ["None", None, None]
