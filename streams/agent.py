@@ -44,7 +44,10 @@ def read_own(record: ConsumerRecord, kind: type[R], decode: Callable[[bytes, typ
 
 
 async def in_turns(items: Sequence[T], size: int) -> AsyncIterator[Sequence[T]]:
-    """Long work in pieces, between which heartbeats and the other stages get their turn."""
+    """Long work in pieces, between which heartbeats and the other stages get their turn.
+
+    A heartbeat takes about four turns, so a piece must stay well under a second.
+    """
     for first in range(0, len(items), size):
         if first:
             await asyncio.sleep(0)

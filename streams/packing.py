@@ -19,25 +19,25 @@ MAX_ENTRY_FACTS = 12
 """With inputs of at most 64 kB, both keep an entry below Kafka's default limit of 1 MB."""
 
 
-def interleave(
-    topic: str, rows: Rows, extra_channels: tuple[str, ...], facts: Sequence[Fact]
-) -> Iterator[Samples | tuple[Fact, ...]]:
+def interleave(samples: Samples, facts: Sequence[Fact]) -> list[Samples | tuple[Fact, ...]]:
     """Pack samples, which are sorted by time, as tightly as the facts between them allow.
 
     Facts keep their order, and those that became known together stay together.
     """
-    done = 0
+    if not facts and 0 < len(samples.packed) <= MAX_ENTRY_BYTES:
+        return [samples]
+    rows, done, parts = samples.rows, 0, list[Samples | tuple[Fact, ...]]()
+
+    def packs(some: Rows) -> Iterator[Samples]:
+        size, extra = MAX_ENTRY_BYTES // rows.itemsize, samples.extra_channels
+        return (Samples.of(samples.topic, some[i : i + size], extra) for i in range(0, len(some), size))
+
     for known_at, group in groupby(facts, key=lambda fact: fact.event.known_at):
         upto = max(int(rows["at"].searchsorted(known_at)), done)
-        yield from _packs(topic, rows[done:upto], extra_channels)
+        parts += packs(rows[done:upto])
         done, together = upto, tuple(group)
-        yield from (together[i : i + MAX_ENTRY_FACTS] for i in range(0, len(together), MAX_ENTRY_FACTS))
-    yield from _packs(topic, rows[done:], extra_channels)
-
-
-def _packs(topic: str, rows: Rows, extra_channels: tuple[str, ...]) -> Iterator[Samples]:
-    size = MAX_ENTRY_BYTES // rows.itemsize
-    return (Samples.of(topic, rows[i : i + size], extra_channels) for i in range(0, len(rows), size))
+        parts += (together[i : i + MAX_ENTRY_FACTS] for i in range(0, len(together), MAX_ENTRY_FACTS))
+    return [*parts, *packs(rows[done:])]
 
 
 @dataclass
@@ -81,7 +81,7 @@ class Recording:
             JournalEntry(self.operation_id, part.last_at, samples=part)
             if isinstance(part, Samples)
             else JournalEntry(self.operation_id, part[0].event.known_at, facts=part)
-            for part in interleave(source, self.rows, self.extra_channels, facts)
+            for part in interleave(Samples.of(source, self.rows, self.extra_channels), facts)
         ]
         if entries:
             idle_ms = EngineSettings().abandon_booking_after_s * SECOND

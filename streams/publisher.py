@@ -1,10 +1,11 @@
 """Sending to Kafka, and knowing that it arrived."""
 
 import asyncio
-import random
-from collections.abc import AsyncIterator, Iterable
+from collections import defaultdict
+from collections.abc import AsyncIterator, Awaitable, Iterable
 from contextlib import asynccontextmanager
 from functools import lru_cache
+from itertools import islice
 from typing import NamedTuple
 
 from aiokafka import AIOKafkaProducer
@@ -17,6 +18,10 @@ from ..schemas.vitals import VitalsSample
 from .cluster import Cluster
 
 MAX_RECORD_BYTES = 16 * 2**20
+MESSAGES_PER_TURN = 5_000
+FEW = 4
+
+_hashed = lru_cache(maxsize=2**16)(murmur2)  # aiokafka's is pure Python
 
 
 class Message(NamedTuple):
@@ -36,16 +41,6 @@ def input_message(cluster: Cluster, record: VitalsSample | HisEvent) -> Message:
     return Message(topic, key.encode() if key else None, wire.encode(record, cluster.framing))
 
 
-_hashed = lru_cache(maxsize=2**16)(murmur2)  # aiokafka's is pure Python
-
-
-def _partition_for(key: bytes | None, partitions: list[int], available: list[int]) -> int:
-    """As Kafka's own producer chooses."""
-    if key is None:
-        return random.choice(available or partitions)
-    return partitions[(int(_hashed(key)) & 0x7FFFFFFF) % len(partitions)]
-
-
 class Publisher:
     def __init__(self, producer: AIOKafkaProducer) -> None:
         self.producer = producer
@@ -57,7 +52,6 @@ class Publisher:
         producer = AIOKafkaProducer(
             **cluster.client_options(),
             enable_idempotence=True,
-            partitioner=_partition_for,
             max_batch_size=500_000,
             max_request_size=MAX_RECORD_BYTES,
         )
@@ -69,10 +63,39 @@ class Publisher:
 
     async def deliver(self, messages: Iterable[Message]) -> None:
         """Returns once every in-sync replica has every message; raises if one was refused."""
-        send = self.producer.send
-        receipts = [
-            # Some dead letters have neither key nor value, which aiokafka refuses to send.
-            await send(topic, value, b"" if key is value is None else key, partition, headers=list(headers))
-            for topic, key, value, partition, headers in messages
-        ]
+        receipts, rest = list[Awaitable[object]](), iter(messages)
+        while some := list(islice(rest, MESSAGES_PER_TURN)):
+            if receipts:
+                await asyncio.sleep(0)
+            for (topic, partition), group in (await self._by_partition(some)).items():
+                receipts += await self._send(topic, partition, group)
         await asyncio.gather(*receipts)
+
+    async def _by_partition(self, messages: list[Message]) -> dict[tuple[str, int | None], list[Message]]:
+        """A key goes where Kafka's own producer would put it."""
+        counts = {t: len(await self.producer.partitions_for(t)) for t in {m.topic for m in messages}}
+        groups = defaultdict(list)
+        for message in messages:
+            topic, key, _, partition, _ = message
+            if partition is None and key is not None:
+                partition = (_hashed(key) & 0x7FFFFFFF) % counts[topic]
+            groups[topic, partition].append(message)
+        return groups
+
+    async def _send(self, topic: str, partition: int | None, group: list[Message]) -> list[Awaitable[object]]:
+        """Many messages are cheaper as batches of their own. A few share one with other callers'."""
+        producer = self.producer
+        if partition is None or len(group) <= FEW:
+            return [
+                # Some dead letters have neither key nor value, which aiokafka refuses to send.
+                await producer.send(
+                    topic, value, b"" if key is value is None else key, partition, None, [*headers]
+                )
+                for _, key, value, _, headers in group
+            ]
+        receipts, batch = [], producer.create_batch()
+        for _, key, value, _, headers in group:
+            while not batch.append(timestamp=None, key=key, value=value, headers=[*headers]):
+                receipts.append(await producer.send_batch(batch, topic, partition=partition))
+                batch = producer.create_batch()
+        return [*receipts, await producer.send_batch(batch, topic, partition=partition)]

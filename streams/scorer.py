@@ -4,6 +4,7 @@ Alerts alone go the other way: saved inside the snapshot, then published. Whoeve
 every alert that a consumer may have seen, and ends it even under other bundles.
 """
 
+import asyncio
 import time
 from collections.abc import Collection, Iterable, Sequence
 from itertools import islice, takewhile
@@ -25,6 +26,7 @@ from .changelog import Changelog, Snapshot
 from .cluster import Cluster
 from .engine import Engine, Setup
 from .engine.operation import Operation
+from .engine.turn import Planned
 from .graph import GraphFollower, node_message
 from .publisher import Message, Publisher
 
@@ -33,8 +35,9 @@ SAVE_AFTER_S = 120.0
 SAVE_ALL_IN_S = 30.0
 SAVE_WHEN_IDLE_S = 2.0
 SAVES_AT_ONCE = 500
-ENTRIES_PER_FOLD = 500
-"""A fetch can hold far more, and folding it whole would take gigabytes and stall the other stages."""
+RESTORES_PER_TURN = 20
+STEPS_PER_TURN, TURN_S = 1_000, 0.2
+"""A fetch can call for far more, and folding it whole would take gigabytes and hold up heartbeats."""
 
 _GONE = b""
 """The state of an operation that the engine does not hold. It is deleted only once its entries are committed,
@@ -73,7 +76,7 @@ class Scorer:
         await self._send_alerts((s.name, s.unsent) for s in snapshots)
         await self.changelog.save(s._replace(unsent=()) for s in snapshots if s.unsent)
         operations: dict[str, Operation] = {}
-        async for piece in in_turns(snapshots, SAVES_AT_ONCE):
+        async for piece in in_turns(snapshots, RESTORES_PER_TURN):
             operations |= {s.name: Operation.restore(s.state) for s in piece if s.state}
         await self._graph.reach(max((op.status.graph_version or 0 for op in operations.values()), default=0))
         self.engine.operations = operations
@@ -144,11 +147,17 @@ class Scorer:
             await self._save(refused)  # so that a successor with more room still skips these entries
             entries = [journalled for journalled in entries if journalled.entry.operation_id not in refused]
         await self._graph.reach(max((entry.graph_version for _, entry in entries), default=0))
-        async for piece in in_turns(entries, ENTRIES_PER_FOLD):
-            await self._fold(piece)
+        first, plan, began_s = 0, list[Planned](), time.monotonic()
+        for end, entry in enumerate(entries, 1):
+            plan += self.engine.plan((entry,))
+            if end == len(entries) or len(plan) >= STEPS_PER_TURN or time.monotonic() - began_s > TURN_S:
+                await self._carry_out(plan, entries[first:end])
+                if end < len(entries):
+                    await asyncio.sleep(0)
+                first, plan, began_s = end, [], time.monotonic()
 
-    async def _fold(self, entries: Sequence[Journalled]) -> None:
-        outputs = self.engine.fold(entries)
+    async def _carry_out(self, plan: list[Planned], entries: Sequence[Journalled]) -> None:
+        outputs = list(self.engine.carry_out(plan))
         await self._publisher.deliver(self._message(o) for o in outputs if not isinstance(o, AlertEvent))
         for output in outputs:
             if isinstance(output, AlertEvent):
@@ -170,13 +179,13 @@ class Scorer:
 
     async def _save_overdue(self, now_s: float) -> None:
         """A few at a time, because operations that a worker took over together fall due together."""
-        share = min((now_s - self._looked_at_s) / SAVE_ALL_IN_S, 1)
-        if share * len(self._unsaved) >= 1:
+        held = max(len(self._unsaved), len(self.engine.operations))
+        if (quota := held * (now_s - self._looked_at_s) / SAVE_ALL_IN_S) >= 1:
             self._looked_at_s = now_s
             overdue = takewhile(
                 lambda name: now_s - self._unsaved[name].since_s > SAVE_AFTER_S, self._unsaved
             )
-            await self._save(list(islice(overdue, min(ceil(share * len(self._unsaved)), SAVES_AT_ONCE))))
+            await self._save(list(islice(overdue, min(ceil(quota), SAVES_AT_ONCE))))
 
     async def _save(self, names: Collection[str]) -> None:
         if names := [name for name in names if name not in self._unsent]:

@@ -29,13 +29,8 @@ from .merge import Merge
 from .packing import interleave
 from .publisher import Message, Publisher
 
-Packed = tuple[Rows, tuple[str, ...]]
-"""Rows and their extra channels."""
-
 RECORDS_PER_TURN = 4_096
 """They also stay in the processor's cache from one pass over them to the next."""
-
-_NO_SAMPLES: list[Packed] = [(np.empty(0, row_type()), ())]
 
 
 class _Stall(NamedTuple):
@@ -117,14 +112,12 @@ class Sequencer:
     def _messages(self, runs: Sequence[Run], now: int) -> Iterator[Message]:
         arrived = chain.from_iterable(run.facts for run in runs if isinstance(run, FactRun))
         facts = sorted(arrived, key=lambda fact: fact.event.known_at)
-        named: dict[str, list[Packed]] = {}
-        sourced = []
-        for owner, (rows, others) in by_operation([r for r in runs if isinstance(r, VitalsRun)]).items():
-            packs: list[Packed] = [(rows, ())] if others is None else list(_widened(rows, others))
+        named, sourced = {}, []
+        for owner, packs in by_owner(self._names.vitals, [r for r in runs if isinstance(r, VitalsRun)]):
             if isinstance(owner, str):
                 named[owner] = packs
             else:
-                sourced += [(owner, *pack) for pack in packs]
+                sourced += [(owner, pack.rows, pack.extra_channels) for pack in packs]
         for entry in self._entries(named, facts, now):
             yield Message(self._names.journal, entry.operation_id.encode(), internal.encode(entry))
         # Matching sees every fact: any of them may identify a patient, or be corrected without its operation.
@@ -132,50 +125,59 @@ class Sequencer:
             yield Message(self._names.unmatched, None, internal.encode(record), 0)
 
     def _entries(
-        self, samples: dict[str, list[Packed]], arrived: Sequence[Fact], now: int
+        self, samples: dict[str, list[Samples]], arrived: Sequence[Fact], now: int
     ) -> Iterator[JournalEntry]:
         facts: dict[str, list[Fact]] = defaultdict(list)
         for fact in arrived:
             if fact.event.operation_id is not None:
                 facts[fact.event.operation_id].append(fact)
-        version, topic = self._graph.version, self._names.vitals
+        version, no_samples = self._graph.version, [Samples(self._names.vitals, 0, 0, b"")]
         for operation_id in samples | facts:
-            packs = samples.get(operation_id, _NO_SAMPLES)
-            for i, (rows, extra) in enumerate(packs, 1):
-                for part in interleave(
-                    topic, rows, extra, facts.get(operation_id, ()) if i == len(packs) else ()
-                ):
+            packs = samples.get(operation_id, no_samples)
+            for pack in packs:
+                for part in interleave(pack, facts.get(operation_id, ()) if pack is packs[-1] else ()):
                     if isinstance(part, Samples):
                         yield JournalEntry(operation_id, now, part, (), version)
                     else:
                         yield JournalEntry(operation_id, now, None, part, version)
 
 
-def by_operation(runs: Sequence[VitalsRun]) -> dict[str | Source, tuple[Rows, Objects | None]]:
-    """Each operation's or source's rows in time order, and their extra channels if there are any."""
+def by_owner(topic: str, runs: Sequence[VitalsRun]) -> Iterator[tuple[str | Source, list[Samples]]]:
+    """Each operation's or source's samples, in time order."""
     if not runs:
-        return {}
+        return
     run = VitalsRun.joined(runs)
     rows, others, ids = run.rows, run.others, run.operation_ids.tolist()
     numbers = {operation_id: number for number, operation_id in enumerate(dict.fromkeys(ids))}
     owners = np.fromiter(map(numbers.__getitem__, ids), np.intp, len(ids))
     order = np.lexsort([rows["at"], owners])
     rows, others = rows.take(order), others[order]
-    edges = [0, *np.bincount(owners).cumsum().tolist()]
-    wide = np.logical_or.reduceat(others.astype(bool), edges[:-1]).tolist()
-    return {
-        operation_id: (rows[start:end], others[start:end] if has_extra else None)
-        for operation_id, start, end, has_extra in zip(numbers, edges, edges[1:], wide, strict=False)
-    }
+    counts = np.bincount(owners)
+    ends = counts.cumsum()
+    starts, packed, size = ends - counts, rows.tobytes(), rows.itemsize
+    columns = (
+        starts,
+        ends,
+        rows["at"][starts],
+        rows["at"][ends - 1],
+        np.logical_or.reduceat(others.astype(bool), starts),
+    )
+    for owner, start, end, first_at, last_at, wide in zip(
+        numbers, *(c.tolist() for c in columns), strict=True
+    ):
+        if wide:
+            yield owner, list(_widened(topic, rows[start:end], others[start:end]))
+        else:
+            yield owner, [Samples(topic, first_at, last_at, packed[start * size : end * size])]
 
 
-def _widened(rows: Rows, others: Objects) -> Iterator[Packed]:
+def _widened(topic: str, rows: Rows, others: Objects) -> Iterator[Samples]:
     """The rows with a column for each extra channel, split up if they name too many between them."""
     names = tuple(sorted({name for other in others if other for name in other}))
     if len(names) > MAX_EXTRA_CHANNELS:
         half = len(rows) // 2
-        yield from _widened(rows[:half], others[:half])
-        yield from _widened(rows[half:], others[half:])
+        yield from _widened(topic, rows[:half], others[:half])
+        yield from _widened(topic, rows[half:], others[half:])
         return
     wide = np.empty(len(rows), row_type(len(names)))
     wide[["at", "offset", "partition"]] = rows[["at", "offset", "partition"]]
@@ -183,4 +185,4 @@ def _widened(rows: Rows, others: Objects) -> Iterator[Packed]:
     wide["values"][:, len(CHANNELS) :] = np.array(
         [[(o or {}).get(n) for n in names] for o in others], np.float32
     )
-    yield wide, names
+    yield Samples.of(topic, wide, names)

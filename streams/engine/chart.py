@@ -19,7 +19,7 @@ FOLLOW_UP = (his.PainScore, his.IcuStay, his.Discharge, his.Death, his.FollowUp,
 
 _BOOKING_TEXTS = ("procedure", "team", "anaesthesia", "position", "approach", "magnitude")
 
-Series = tuple[tuple[int, ...], tuple[float, ...]]
+Series = tuple[list[int], list[float]]
 
 
 chronological = attrgetter("occurred_at", "event_id")
@@ -103,6 +103,8 @@ class Chart:
     series: dict[str, Series] = field(default_factory=dict)
     latest_at: int = 0
     _charted: dict[str, FactValue] = field(default_factory=dict)
+    _shared: dict[str, Series] = field(default_factory=dict)
+    """The series of the chart that this one is being built from, which must not change."""
 
     @classmethod
     def of(cls, events: Iterable[his.HisEvent], horizon: int = NEVER) -> "Chart":
@@ -111,14 +113,14 @@ class Chart:
 
     def after(self, events: Iterable[his.HisEvent], horizon: int) -> "Chart":
         """A new chart, with events that happened after all of this one's."""
-        chart = Chart({}, dict(self.series), self.latest_at, dict(self._charted))
+        chart = Chart({}, dict(self.series), self.latest_at, dict(self._charted), self.series)
         for event in events:
             if event.occurred_at <= horizon:
                 if chart._take(event):
                     chart.latest_at = event.occurred_at
             elif event.patient:  # age and sex are no less true for being charted late
                 chart._take(event)
-        chart.facts = derived(chart._charted) | chart._charted
+        chart.facts, chart._shared = derived(chart._charted) | chart._charted, {}
         return chart
 
     def _take(self, event: his.HisEvent) -> bool:
@@ -165,8 +167,11 @@ class Chart:
                 self._charted[name] = float(value)
 
     def _point(self, name: str, at: int, value: float) -> None:
-        times, values = self.series.get(name, ((), ()))
-        self.series[name] = (*times, at), (*values, value)
+        times, values = series = self.series.setdefault(name, ([], []))
+        if series is self._shared.get(name):
+            times, values = self.series[name] = times.copy(), values.copy()
+        times.append(at)
+        values.append(value)
         self._charted[name] = float(value)
 
     def _add(self, name: str, at: int, amount: float) -> None:

@@ -25,6 +25,7 @@ MAX_RECENT_SAMPLES = 20_000
 """Within the allowed lateness: about 25 a second."""
 TIDY_EVERY = 5 * MINUTE
 
+_MAX_PENDING_BYTES = MAX_RECENT_SAMPLES * row_type().itemsize
 _NAN = np.float32("nan")
 
 
@@ -80,7 +81,7 @@ class Monitor:
     def channels(self) -> tuple[str, ...]:
         return CHANNELS + self.extra_channels
 
-    def add(self, samples: Samples, lateness_ms: int) -> int:
+    def add(self, samples: Samples, lateness_ms: int, in_room_at: int | None) -> int:
         """Take samples in. Returns the earliest time whose readings may have changed, or NEVER."""
         reach, changed_from = self.reach, samples.first_at
         if samples.replaces:
@@ -101,8 +102,10 @@ class Monitor:
         if samples.last_at > reach and samples.packed:
             self.reach = samples.last_at
         self._frontier = max(self._frontier, (self.reach - lateness_ms) // MINUTE * MINUTE)
-        crowded = len(self._pending) > MAX_RECENT_SAMPLES * row_type().itemsize
-        phase = self.first_at // MINUTE * MINUTE  # in step with the bins, which need a tidy anyway
+        crowded = len(self._pending) > _MAX_PENDING_BYTES
+        phase = (
+            (in_room_at or self.first_at) // MINUTE * MINUTE
+        )  # in step with the bins, which need a tidy anyway
         if crowded or samples.replaces or (self.reach - phase) // TIDY_EVERY != (reach - phase) // TIDY_EVERY:
             self.tidy()
             self._trim()

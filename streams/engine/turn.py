@@ -104,7 +104,9 @@ class Turn:
         source = operation.source("matched" if self.entry.serial else "named")
         monitor = operation.monitor
         reach = monitor.reach
-        changed_from = source.add(samples, self.settings.allowed_lateness_s * SECOND)
+        changed_from = source.add(
+            samples, self.settings.allowed_lateness_s * SECOND, operation.course.in_room_at
+        )
         operation.changed_from(changed_from)
         if status.graph_version is None:
             status.graph_version = self.entry.graph_version

@@ -276,7 +276,7 @@ def test_replay_selects_and_gives_the_same_events_on_any_number_of_processes(sit
     wanted = {row.operation_id for row in site.rows[TRAINED:] if row.location == "OR-2"}
     assert {e["operation_id"] for e in events} == wanted
     assert replayed(site, "--theatre", "or-2", "--processes", 2) == events
-    with pytest.raises(InvalidInput, match="has the theatre .or-9"):
+    with pytest.raises(InvalidInput, match="has the theatre 'or-9"):
         replayed(site, "--theatre", "or-9")
 
 

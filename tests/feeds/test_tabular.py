@@ -103,7 +103,7 @@ def test_a_row_with_too_many_cells_is_set_aside(read):
 
 
 def test_a_missing_word_with_a_no_break_space(read):
-    assert read(column("a", "Not\u00a0recorded")).texts("x") == ["a", None]
+    assert read(column("a", "Not\u00a0recorded"), missing=("not recorded",)).texts("x") == ["a", None]
 
 
 def test_words_that_only_look_missing(read):

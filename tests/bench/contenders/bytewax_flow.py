@@ -14,7 +14,7 @@ from periop.schemas import wire
 from periop.streams.engine.operation import Operation
 from periop.streams.intake import read_vitals
 from periop.streams.packing import interleave
-from periop.streams.sequencer import RECORDS_PER_TURN, by_operation
+from periop.streams.sequencer import RECORDS_PER_TURN, by_owner
 
 from . import job
 
@@ -32,8 +32,8 @@ def decode(messages):
     if vitals := [message for message in messages if message.topic == names.vitals]:
         pieces = (vitals[i : i + RECORDS_PER_TURN] for i in range(0, len(vitals), RECORDS_PER_TURN))
         runs = [read_vitals(piece, cluster.framing, job.FOREVER, job.KEY, refuse) for piece in pieces]
-        for name, (rows, _) in by_operation(runs).items():
-            parts[name] += interleave(names.vitals, rows, (), ())
+        for name, (samples,) in by_owner(names.vitals, runs):
+            parts[name] += interleave(samples, ())
     for m in messages if len(vitals) < len(messages) else ():
         if m.topic == names.his:
             parts[m.key.decode()].append((job.fact(m.topic, m.partition, m.offset, m.value),))
