@@ -19,7 +19,7 @@ from .cluster import Cluster
 
 MAX_RECORD_BYTES = 16 * 2**20
 MESSAGES_PER_TURN = 5_000
-FEW = 4
+FEW = 16
 
 _hashed = lru_cache(maxsize=2**16)(murmur2)  # aiokafka's is pure Python
 

@@ -16,6 +16,7 @@ from periop.storage import tables
 from periop.storage.archive import Archive
 from periop.streams.engine import Engine, EngineSettings
 from periop.streams.publisher import Message
+from periop.streams.scorer import STEPS_PER_TURN
 from periop.streams.wall_clock import wall_clock
 from periop.streams.worker import Scoring, Worker
 from services import wait_until
@@ -160,3 +161,25 @@ def test_a_failure_stops_the_worker_with_nothing_committed_past_it(cluster, data
     with running(cluster, database) as (archive, wait_for):
         wait_for(lambda: total_lag(cluster) == 0, "the lag to drain")
     assert len(scores(archive)) == 1
+
+
+def test_a_fetch_that_calls_for_many_scores_is_folded_in_turns(cluster, database):
+    operations, bins, batches = 12, 300, []
+
+    class Counting(Probe):
+        def predict(self, batch):
+            batches.append(len(batch))
+            return super().predict(batch)
+
+    class CountingScoring(Scoring):
+        def engine(self):
+            return Engine([Counting()])
+
+    sparse = range(0, 5 * bins + 1, 5)
+    publish(
+        cluster,
+        [VitalsSample(minute(at), f"op{i}", heart_rate=70) for at in sparse for i in range(operations)],
+    )
+    with running(cluster, database, CountingScoring([])) as (_, wait_for):
+        wait_for(lambda: total_lag(cluster) == 0, "the lag to drain")
+    assert max(batches) <= STEPS_PER_TURN + bins and sum(batches) > 3 * STEPS_PER_TURN
