@@ -29,13 +29,18 @@ TableFile = Annotated[
 Seed = Annotated[int, Option(min=0, max=2**31 - 1, help="The same data and seed give the same result.")]
 
 
-def read_config(file: Path | None, table: Path | None) -> "TrainingConfig":
+def read_config(file: Path | None) -> "TrainingConfig":
     from ..evaluation.training_config import TrainingConfig
     from .settings import read_toml
 
-    config = read_toml(file, TrainingConfig) if file else TrainingConfig()
+    return read_toml(file, TrainingConfig) if file else TrainingConfig()
+
+
+def config_for(file: Path | None, table: Path | None) -> "TrainingConfig":
+    """To learn from this table, or from the archive if there is none."""
+    config = read_config(file)
     if config.needs_table and not table:
-        raise BadParameter(f"{file} describes a table, not an archive: name the table with --table")
+        raise BadParameter(f"{file} describes a table: name it with --table")
     return config
 
 

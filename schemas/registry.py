@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
 
@@ -118,8 +119,11 @@ class Registry:
         return int(found.schema_id or 0)
 
     def _register(self, subject: str, schema: Schema) -> int:
+        register = partial(self._client.register_schema, subject, schema)
+        with suppress(SchemaRegistryError):  # of two workers making a subject at once, one may be refused
+            return self._ask(register, 409, 422)
         try:
-            return self._ask(partial(self._client.register_schema, subject, schema), 409, 422)
+            return self._ask(register, 409, 422)
         except SchemaRegistryError as error:
             why = f"the registry refused periop's schema for {subject}: {error.error_message}"
             raise InvalidInput("bad-setting", why) from None

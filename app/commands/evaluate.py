@@ -66,7 +66,7 @@ def evaluate(
         raise BadParameter("a table has no alerts or theatres: drop --budget and the selection")
     if config and not table:
         raise BadParameter("--config describes a table: name it with --table")
-    layout = read_config(config, table).table
+    layout = read_config(config).table
     if config and not layout:
         raise BadParameter(f"{config} has no [table] to say what the columns mean")
     if out and out.suffix.lower() not in (".html", ".htm"):

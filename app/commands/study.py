@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import BadParameter, Option, Typer
 
 from ..options import Database, Json, SettingsFile
-from ..training_data import ConfigFile, OutcomeName, Seed, Source, TableFile, read_config
+from ..training_data import ConfigFile, OutcomeName, Seed, Source, TableFile, config_for
 
 if TYPE_CHECKING:
     from ...evaluation.studies.tables import StudyTable
@@ -49,7 +49,7 @@ def nl_src(
     from ..progress import task_bars
     from ..settings import Settings
 
-    config = read_config(config_file, table)
+    config = config_for(config_file, table)
     source = Source(Settings.load(settings_file, database=database), table)
     settings = GbdtSettings.of(config.gbdt)
     for mode in modes or ():
@@ -79,7 +79,7 @@ def doseformer(
     from ..progress import task_bars
     from ..settings import Settings
 
-    config, source = read_config(config_file, None), Source(Settings.load(settings_file, database=database))
+    config, source = config_for(config_file, None), Source(Settings.load(settings_file, database=database))
     with task_bars() as progress:
         data, test = _cohorts(source, test_database, outcome, "doseformer", config, progress)
         tables = study(

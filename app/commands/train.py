@@ -8,7 +8,7 @@ from typer import BadParameter, Option, Typer
 
 from ..options import Database, Json, SettingsFile
 from ..selection import Procedures, Since, Theatres, Until
-from ..training_data import ConfigFile, OutcomeName, Seed, Source, TableFile, read_config
+from ..training_data import ConfigFile, OutcomeName, Seed, Source, TableFile, config_for
 
 if TYPE_CHECKING:
     from ...models.bundle import Bundle
@@ -44,7 +44,7 @@ def train(
     from ..progress import task_bars
     from ..settings import Settings
 
-    config, earlier = read_config(config_file, table), Bundle.read(start) if start else None
+    config, earlier = config_for(config_file, table), Bundle.read(start) if start else None
     if earlier:
         was = earlier.manifest
         if (outcome or was.outcome, method or was.method) != (was.outcome, was.method):

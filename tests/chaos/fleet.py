@@ -109,7 +109,8 @@ class Fleet:
     def _ended(self, worker, *expected):
         self.workers.remove(worker)
         if worker.exitcode not in expected:
-            self.failures.append(f"{self.logs[worker]}: {self.logs[worker].read_text()[-1500:]}")
+            log = self.logs[worker]
+            self.failures.append(f"exit code {worker.exitcode}: {log}: {log.read_text()[-1500:]}")
 
     def trap(self, step, number, timeout_s=120):
         """The first worker to reach `step` sends itself a signal. False if none did."""

@@ -16,6 +16,8 @@ from periop.schemas.record import DAY, MINUTE
 from periop.schemas.vitals import VitalsSample
 from periop.streams.publisher import input_message
 
+from .checker import records
+
 SPEED = 100
 """Times real time."""
 
@@ -40,7 +42,7 @@ class Sender:
     """It uses another Kafka client than the workers do."""
 
     def __init__(self, cluster):
-        self.topics, self.acknowledged = cluster.topics, []
+        self._broker, self.topics, self.acknowledged = cluster.broker, cluster.topics, []
         options = {"enable.idempotence": True, "message.timeout.ms": 0, "log_level": 0}
         self._producer = Producer({"bootstrap.servers": cluster.broker, **options})
 
@@ -56,6 +58,17 @@ class Sender:
 
     def flush(self):
         assert self._producer.flush(300) == 0
+        # A retry of what a broker already had is acknowledged without an offset.
+        for i, (topic, partition, offset, item) in enumerate(self.acknowledged):
+            if offset is None:
+                taken = {known[:3] for known in self.acknowledged}
+                offsets = [
+                    r.offset()
+                    for r in records(self._broker, topic)
+                    if (r.partition(), r.key(), r.value() or b"") == (partition, item.key, item.value)
+                    and (topic, partition, r.offset()) not in taken
+                ]
+                self.acknowledged[i] = Acknowledged(topic, partition, min(offsets, default=None), item)
 
 
 class Load(threading.Thread):

@@ -1,4 +1,4 @@
-"""If one of these fails, Faust or aiokafka has moved something that faust_hooks.py overrides or reads."""
+"""If one of these fails, Faust or aiokafka has moved something that the hooks override or read."""
 
 import asyncio
 import inspect
@@ -14,7 +14,7 @@ from aiokafka.record.default_records import DefaultRecordBatchBuilder
 from aiokafka.record.memory_records import MemoryRecords
 from faust.transport.drivers import aiokafka as driver
 
-from periop.streams import faust_hooks
+from periop.streams import fetch_hooks
 
 
 @pytest.mark.parametrize(
@@ -50,7 +50,7 @@ def test_private_hooks_are_where_we_expect(caller, uses):
 
 
 def test_our_record_has_the_fields_of_aiokafkas():
-    assert faust_hooks._Record.__struct_fields__ == tuple(ConsumerRecord.__dataclass_fields__)
+    assert fetch_hooks._Record.__struct_fields__ == tuple(ConsumerRecord.__dataclass_fields__)
     assert "return ConsumerRecord(" in inspect.getsource(fetcher.PartitionRecords)
 
 
@@ -74,9 +74,9 @@ def drained(kind, data, position):
 def test_a_fetch_drains_as_it_does_in_aiokafka(position):
     async def both():
         data = batch(10, [b"a", None, b""]) + batch(20, [b"b", b"c"]) + batch(22, [b"cut short"])[:-3]
-        ours, theirs = (drained(kind, data, position) for kind in faust_hooks._FetchResult.__mro__[:2])
+        ours, theirs = (drained(kind, data, position) for kind in fetch_hooks._FetchResult.__mro__[:2])
         assert ours == theirs and ours[1] == 22
         with pytest.raises(CorruptRecordException):
-            drained(faust_hooks._FetchResult, batch(13, [b"value"]).replace(b"value", b"vAlue"), position)
+            drained(fetch_hooks._FetchResult, batch(13, [b"value"]).replace(b"value", b"vAlue"), position)
 
     asyncio.run(both())

@@ -1,10 +1,12 @@
 """Clients that we did not write, on Apache Kafka and Apicurio Registry."""
 
+import asyncio
 import base64
 import io
 import json
 import ssl
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import avro.io
@@ -217,6 +219,14 @@ def test_a_writers_schema_may_refer_to_others(cluster, registry, client):
     assert wire.decode_any(message, framing(cluster, registry.url)) == his.HisEvent.of(
         his.PainScore(4), "e", 1
     )
+
+
+def test_workers_may_register_the_same_subjects_at_once(cluster, registry):
+    workers = [framing(cluster, registry.url, auto_register=True) for _ in range(6)]
+    with ThreadPoolExecutor(len(workers)) as pool:
+        list(pool.map(asyncio.run, [worker.ready() for worker in workers]))
+    reader = framing(cluster, registry.url)
+    assert {reader.split(worker.header(RiskEvent))[0].kind for worker in workers} == {RiskEvent}
 
 
 def test_a_wrong_address_is_an_outage_and_never_a_missing_schema(cluster, registry):

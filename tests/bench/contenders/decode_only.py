@@ -7,7 +7,7 @@ import uvloop
 from periop.schemas import wire
 from periop.schemas.columns import decode_columns
 from periop.schemas.vitals import VitalsSample
-from periop.streams import faust_hooks  # noqa: F401 (for its cheaper records)
+from periop.streams import fetch_hooks  # noqa: F401 (for its cheaper records)
 from periop.streams.admin import partitions_of, reader
 
 from . import job
