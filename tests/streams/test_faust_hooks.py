@@ -4,6 +4,7 @@ import asyncio
 import inspect
 
 import faust
+import faust.tables
 import pytest
 from aiokafka import AIOKafkaConsumer, ConsumerRecord, TopicPartition
 from aiokafka.consumer import fetcher
