@@ -45,7 +45,7 @@ def engine():
 def measured():
     """Prints the CPU time of every thread, leaving out imports and the loading of bundles."""
     pyarrow.array([0]).to_numpy()  # pyarrow imports pandas on first use, if it is installed
-    gc.freeze()  # as periop's worker does
+    gc.freeze()  # periop's worker tunes the collector too
     gc.set_threshold(50_000)
     began = time.process_time()
     try:
