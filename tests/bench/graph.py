@@ -6,7 +6,7 @@ from statistics import median
 from time import process_time
 
 import numpy as np
-import torch
+from threadpoolctl import threadpool_limits
 
 from periop.feeds.simulator import Suite
 from periop.models.bundle import Bundle
@@ -74,7 +74,7 @@ def recall(model, operations, version):
 
 
 def measure():
-    torch.set_num_threads(1)
+    threadpool_limits(1)  # as a worker does: idle threads spin, and would count as CPU time
     bundle = Bundle.read("shipped:pain")
     usual, long = last_inputs(bundle, 150), last_inputs(bundle, 660)
     small, large = with_nodes(bundle, SMALL), with_nodes(bundle, LARGE)
