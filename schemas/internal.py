@@ -1,5 +1,5 @@
-"""The records that only periop reads, as MessagePack. There is one for every live sample, and it is twenty
-times as quick to write and read as Avro.
+"""The records that only periop reads, as MessagePack. There is one for every live sample, and fastavro is
+too slow for that.
 
 Each begins with its tag and its format. Any change to a record's fields, or to those of a HIS event, needs a
 new format, and `decode` must go on reading the old ones: archives hold them for years.

@@ -28,11 +28,8 @@ def connect(url: str, *, create: bool = False) -> Engine:
         raise InvalidInput("bad-setting", _UNESCAPED) from None
     if "@" in (address.host or "") + (address.database or "") and address.host:
         raise InvalidInput("bad-setting", _UNESCAPED)
-    if address.get_backend_name() in (
-        "postgres",
-        "postgresql",
-    ):  # whichever driver it names: COPY needs this one
-        address = address.set(drivername="postgresql+psycopg")
+    if address.get_backend_name() in ("postgres", "postgresql"):
+        address = address.set(drivername="postgresql+psycopg")  # whichever it names: COPY needs this one
     backend = address.get_backend_name()
     if backend not in ("postgresql", "sqlite"):
         raise InvalidInput("bad-setting", f"the archive needs PostgreSQL or SQLite, not {backend}")

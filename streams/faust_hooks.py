@@ -44,7 +44,7 @@ Poll = dict[TopicPartition, Fetch]
 
 
 class _Client(driver.AIOKafkaConsumerThread):
-    """Faust's consumer thread, without the thread: passing the GIL to and fro doubled the cost of a poll.
+    """Faust's consumer thread, without the thread: passing the GIL to and fro slows every poll.
 
     Heartbeats therefore share the stages' loop, which nothing may hold for as long as the session timeout.
     """

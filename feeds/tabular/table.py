@@ -75,9 +75,8 @@ class Table:
         encoded = self._cells(name).cast(pa.string()).dictionary_encode("encode").combine_chunks()
         gaps = set() if verbatim else self._gaps()
         tidied = (text if text is None else _tidy(text) for text in encoded.dictionary.to_pylist())
-        return [
-            None if text is None or text.lower() in gaps else text for text in tidied
-        ], encoded.indices.to_numpy()
+        texts = [None if text is None or text.lower() in gaps else text for text in tidied]
+        return texts, encoded.indices.to_numpy()
 
     def texts(self, name: str, *, verbatim: bool = False) -> list[str | None]:
         texts, codes = self.coded(name, verbatim=verbatim)

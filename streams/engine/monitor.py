@@ -103,9 +103,8 @@ class Monitor:
             self.reach = samples.last_at
         self._frontier = max(self._frontier, (self.reach - lateness_ms) // MINUTE * MINUTE)
         crowded = len(self._pending) > _MAX_PENDING_BYTES
-        phase = (
-            (in_room_at or self.first_at) // MINUTE * MINUTE
-        )  # in step with the bins, which need a tidy anyway
+        # In step with the bins, which need a tidy anyway.
+        phase = (in_room_at or self.first_at) // MINUTE * MINUTE
         if crowded or samples.replaces or (self.reach - phase) // TIDY_EVERY != (reach - phase) // TIDY_EVERY:
             self.tidy()
             self._trim()

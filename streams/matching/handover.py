@@ -9,11 +9,11 @@ from ...schemas.checks import MAX_EXTRA_CHANNELS
 from ...schemas.journal import Rows, Samples, Span, row_type
 from ...schemas.record import MINUTE
 from ...schemas.vitals import CHANNELS
-from ..engine.artefacts import CUFF_RESEND
+from ..engine.artefacts import CUFF_CHANNELS, CUFF_RESEND
 from ..packing import MAX_ENTRY_BYTES
 from .place import Chunk
 
-_CUFF = slice(0, 3)
+_CUFF = slice(CUFF_CHANNELS)
 
 
 def appended(chunks: Sequence[Chunk]) -> Iterator[Samples]:
