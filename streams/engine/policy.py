@@ -68,7 +68,7 @@ class AlertPolicy(Struct, frozen=True, forbid_unknown_fields=True):
             persistence=rule.persistence or persistence,
             quiet_s=quiet_s if rule.quiet_s is None else rule.quiet_s,
             phases=phases if rule.phases is None else tuple(Phase(name.upper()) for name in rule.phases),
-            wait_for=frozenset(map(str.lower, rule.wait_for)),
+            wait_for=frozenset(rule.wait_for),
         )
         if not levels.clear_below <= threshold <= levels.escalate_at:
             raise InvalidInput(
