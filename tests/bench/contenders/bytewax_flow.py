@@ -1,4 +1,7 @@
-"""Bytewax: large batches, decoded and grouped by periop's own batch code, into state keyed by operation."""
+"""Bytewax with all that periop has: its column decoder, its snapshot interval, and one batch for the models.
+
+State is keyed by shard. Keyed by operation, the engine would run once for each, and batch nothing.
+"""
 
 from collections import defaultdict
 from datetime import timedelta
@@ -14,9 +17,13 @@ from periop.schemas import wire
 from periop.streams.engine.operation import Operation
 from periop.streams.intake import read_vitals
 from periop.streams.packing import interleave
+from periop.streams.scorer import SAVE_AFTER_S
 from periop.streams.sequencer import RECORDS_PER_TURN, by_owner
 
 from . import job
+
+SHARD = "all"
+"""One for each worker, which gives the largest batches."""
 
 cluster = job.cluster()
 names = cluster.topics
@@ -37,28 +44,27 @@ def decode(messages):
     for m in messages if len(vitals) < len(messages) else ():
         if m.topic == names.his:
             parts[m.key.decode()].append((job.fact(m.topic, m.partition, m.offset, m.value),))
-    return [(name, (name, some)) for name, some in parts.items()]
+    return [(SHARD, parts)]
 
 
 class Scoring(op.StatefulBatchLogic):
     def __init__(self, saved):
-        self.name = None
-        if saved:
-            operation = Operation.restore(saved)
-            self.name = operation.status.operation_id
-            engine.operations[self.name] = operation
+        engine.operations = {name: Operation.restore(state) for name, state in (saved or {}).items()}
 
     def on_batch(self, values):
-        self.name = values[0][0]
-        return job.fold(engine, self.name, [part for _, parts in values for part in parts]), self.RETAIN
+        parts = defaultdict(list)
+        for decoded in values:
+            for name, some in decoded.items():
+                parts[name] += some
+        return job.fold(engine, parts), self.RETAIN
 
     def snapshot(self):
-        return engine.operations[self.name].snapshot() if self.name in engine.operations else None
+        return {name: operation.snapshot() for name, operation in engine.operations.items()}
 
 
 def message(keyed):
-    name, event = keyed
-    return KafkaSinkMessage(name.encode(), wire.encode(event), topic=names.of(event))
+    _, event = keyed
+    return KafkaSinkMessage(event.operation_id.encode(), wire.encode(event), topic=names.of(event))
 
 
 flow = Dataflow("periop")
@@ -69,4 +75,4 @@ op.output("output", op.map("encode", events, message), KafkaSink([cluster.broker
 
 init_db_dir(Path.cwd(), 1)
 with job.measured():
-    cli_main(flow, epoch_interval=timedelta(seconds=10), recovery_config=RecoveryConfig(Path.cwd()))
+    cli_main(flow, epoch_interval=timedelta(seconds=SAVE_AFTER_S), recovery_config=RecoveryConfig(Path.cwd()))

@@ -58,15 +58,15 @@ def fact(topic, partition, offset, value):
     return Fact(topic, partition, offset, checked(wire.decode(value, HisEvent), FOREVER, KEY))
 
 
-def fold(engine, name, parts):
-    """Risks and alerts for one operation's samples and facts."""
-    first = engine.operations[name].status.offset + 1 if name in engine.operations else 0
-    entries = (
-        JournalEntry(name, 0, part) if isinstance(part, Samples) else JournalEntry(name, 0, facts=part)
-        for part in parts
-    )
-    outputs = engine.fold(Journalled(offset, entry) for offset, entry in enumerate(entries, first))
-    return [output for output in outputs if isinstance(output, RiskEvent | AlertEvent)]
+def fold(engine, parts_by_operation):
+    """Risks and alerts for these operations' samples and facts, scored in one batch."""
+    entries = []
+    for name, parts in parts_by_operation.items():
+        first = engine.operations[name].status.offset + 1 if name in engine.operations else 0
+        for offset, part in enumerate(parts, first):
+            content = {"samples": part} if isinstance(part, Samples) else {"facts": part}
+            entries.append(Journalled(offset, JournalEntry(name, 0, **content)))
+    return [output for output in engine.fold(entries) if isinstance(output, RiskEvent | AlertEvent)]
 
 
 class PerMessage:
@@ -102,7 +102,7 @@ class PerMessage:
         slots = [f"minute-{minute}" for minute in range(5)]
         packed = b"".join(get(slot) or b"" for slot in slots)
         samples = [Samples.of("vitals", Samples("", 0, 0, packed).rows)] if packed else []
-        outputs = fold(self.engine, name, [*samples, *facts])
+        outputs = fold(self.engine, {name: [*samples, *facts]})
         if name in self.engine.operations:
             put("operation", self.engine.operations[name].snapshot())
         for slot in slots:
