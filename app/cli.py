@@ -19,7 +19,8 @@ app = Typer(
     rich_markup_mode=None,
 )
 for module in iter_modules(commands.__path__):
-    app.add_typer(import_module(f"{commands.__name__}.{module.name}").app)
+    if not module.ispkg:
+        app.add_typer(import_module(f"{commands.__name__}.{module.name}").app)
 
 
 @app.callback(invoke_without_command=True)
@@ -39,7 +40,7 @@ def main() -> None:
     try:
         app()
     except Exception as error:
-        from .errors import explain
+        from .display.errors import explain
 
         if (message := explain(error)) is None:
             raise

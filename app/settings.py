@@ -13,8 +13,8 @@ from pydantic import Field, SecretStr, ValidationError
 from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
 
 from ..schemas.record import InvalidInput
-from ..streams.cluster import Cluster, Topics
-from .connections import KafkaSettings, RegistrySettings
+from ..streams.kafka.cluster import Cluster, Topics
+from .service.connections import KafkaSettings, RegistrySettings
 
 if TYPE_CHECKING:
     from ..storage.archive import Archive

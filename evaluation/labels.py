@@ -9,8 +9,8 @@ from msgspec import Meta, Struct
 from ..schemas.his import HisEvent
 from ..schemas.journal import Journalled
 from ..schemas.outputs import Outcome
-from ..schemas.phases import Phase
 from ..schemas.record import DAY, MINUTE
+from ..schemas.timeline import Phase
 from ..storage.archive import Archive, OperationRow
 from ..streams.engine.chart import FOLLOW_UP, NEVER, Course, standing
 

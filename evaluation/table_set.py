@@ -17,8 +17,8 @@ from ..models.inputs import Factor, Facts, FactValue, Inputs, InputSpec
 from ..models.roster import Roster
 from ..schemas.checks import pseudonym
 from ..schemas.outputs import Outcome, Provenance
-from ..schemas.phases import Phase
 from ..schemas.record import InvalidInput
+from ..schemas.timeline import Phase
 from ..schemas.units import plain_name
 from ..storage.pins import KEY, key_pin
 from ..streams.engine.derived import derived

@@ -20,7 +20,7 @@ from ..streams.engine import Engine, EngineSettings
 from .input_spec import Census
 from .labels import archive_labels
 from .provenance import Origin, origin_of, source_of
-from .replay.pool import CHUNK, spread
+from .replay.pool import CHUNK, map_chunks
 from .replay.source import Source
 from .training_config import TrainingConfig
 
@@ -66,7 +66,7 @@ class _Shown(NamedTuple):
 
 @dataclass
 class _Recording:
-    """A job for `spread`."""
+    """A job for `map_chunks`."""
 
     source: Source
     recorder: _Recorder
@@ -117,7 +117,7 @@ def training_set(
     job = _Recording(Source(archive.engine.url.render_as_string(hide_password=False)), recorder, settings)
     cases: list[Case] = []
     sources: Counter[str] = Counter()
-    for chunks, shown in enumerate(spread(job, list(labelled)), 1):
+    for chunks, shown in enumerate(map_chunks(job, list(labelled)), 1):
         for key, (moments, statics, source) in shown.items():
             patient, had = labels[key]
             cases.append(Case(key, patient, labelled[key].began_at, bool(had), moments, statics))

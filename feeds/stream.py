@@ -14,12 +14,13 @@ from msgspec.structs import replace
 from ..schemas.his import HisEvent
 from ..schemas.record import SECOND, InvalidInput
 from ..schemas.vitals import VitalsSample
-from ..streams.admin import partitions_of, reader
-from ..streams.cluster import Cluster
 from ..streams.engine.chart import NEVER, standing
+from ..streams.kafka.admin import reader
+from ..streams.kafka.cluster import Cluster
+from ..streams.kafka.hooks.metadata import partitions_of
+from ..streams.kafka.wall_clock import wall_clock
 from ..streams.packing import Recording
 from ..streams.publisher import Publisher, input_message
-from ..streams.wall_clock import wall_clock
 
 BATCH_RECORDS = 2_000
 

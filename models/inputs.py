@@ -20,8 +20,8 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
-from ..schemas.phases import Phase
 from ..schemas.record import SECOND
+from ..schemas.timeline import Phase
 
 Floats = NDArray[np.float64]
 FactValue = float | str | frozenset[str]

@@ -4,8 +4,8 @@ from enum import auto
 from hashlib import blake2b
 from typing import Annotated, Literal
 
-from .phases import Phase
 from .record import Instant, Record, Symbols, doc
+from .timeline import Phase
 
 Outcome = Literal["pain", "death-30d", "in-hospital-death", "icu-stay"]
 

@@ -80,11 +80,11 @@ class Registry:
 
     async def learn(self, messages: Iterable[bytes | None]) -> None:
         for header in self._unknown(messages):
-            await self._patiently(partial(self._fetch, header))
+            await self._retry_while_away(partial(self._fetch, header))
 
     async def ready(self) -> None:
         if self._headers.keys() != self.subjects.keys():
-            await self._patiently(self.check)
+            await self._retry_while_away(self.check)
 
     def check(self) -> dict[str, int]:
         """Each subject's id for the schema that periop writes. It blocks."""
@@ -184,7 +184,7 @@ class Registry:
         except Exception as error:  # the client lets out its HTTP library's errors, and those of bad JSON
             raise RegistryAway(f"the registry at {self.url} gave no answer: {error or type(error)}") from None
 
-    async def _patiently(self, work: Callable[[], object]) -> None:
+    async def _retry_while_away(self, work: Callable[[], object]) -> None:
         warned = False
         while True:
             try:

@@ -14,7 +14,6 @@ from ..schemas.outputs import BundleCopy, GraphNode
 from ..schemas.record import Record
 from . import tables
 from .database import connect, migrate
-from .writes import Batch
 
 R = TypeVar("R", bound=Record)
 
@@ -49,10 +48,6 @@ class Archive:
         engine = connect(url, create=create)
         migrate(engine)
         return cls(engine)
-
-    def write(self, batch: Batch) -> None:
-        with self.engine.begin() as connection:
-            batch.write(connection)
 
     def operations(self, selection: Selection | None = None) -> list[OperationRow]:
         """In the order that they began."""

@@ -17,7 +17,7 @@ _JOINED = tables.dead_letters.outerjoin(
 
 
 @dataclass(frozen=True)
-class Which:
+class DeadLetterFilter:
     """An empty field selects all."""
 
     reasons: Collection[str] = ()
@@ -46,14 +46,14 @@ class Filed(NamedTuple):
     retried_at: int | None
 
 
-def count_by_reason(engine: Engine, which: Which) -> dict[str, int]:
+def count_by_reason(engine: Engine, which: DeadLetterFilter) -> dict[str, int]:
     query = select(_LETTER.reason, func.count()).select_from(_JOINED).where(*which.conditions())
     with engine.connect() as connection:
         rows = connection.execute(query.group_by(_LETTER.reason).order_by(func.count().desc()))
         return {row[0]: row[1] for row in rows}
 
 
-def newest(engine: Engine, which: Which, limit: int) -> list[Filed]:
+def newest(engine: Engine, which: DeadLetterFilter, limit: int) -> list[Filed]:
     query = select(tables.dead_letters, _RETRY.retried_at).select_from(_JOINED).where(*which.conditions())
     with engine.connect() as connection:
         rows = connection.execute(
@@ -62,7 +62,9 @@ def newest(engine: Engine, which: Which, limit: int) -> list[Filed]:
         return [Filed(DeadLetter(*letter), retried_at) for *letter, retried_at in rows]
 
 
-def resendable(engine: Engine, which: Which, topics: Collection[str], limit: int) -> list[DeadLetter]:
+def resendable(
+    engine: Engine, which: DeadLetterFilter, topics: Collection[str], limit: int
+) -> list[DeadLetter]:
     """Those that hold a record for one of these topics, in the order that they were first sent."""
     query = select(tables.dead_letters).select_from(_JOINED).where(*which.conditions())
     query = query.where(_LETTER.topic.in_(topics), _LETTER.value.is_not(None))

@@ -1,7 +1,7 @@
 """Writing to the archive. Every write can be repeated without effect."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import cache
 from operator import attrgetter, itemgetter
 from typing import Any, cast
@@ -12,7 +12,7 @@ from sqlalchemy.exc import DBAPIError
 
 from ..schemas import internal, wire
 from ..schemas.dead_letters import DeadLetter
-from ..schemas.journal import JournalEntry, Journalled
+from ..schemas.journal import JournalEntry
 from ..schemas.outputs import AlertEvent, BundleCopy, GraphNode, Notice, Output, RiskEvent, SetupEvent
 from ..schemas.record import as_datetime
 from . import tables
@@ -61,14 +61,6 @@ class Batch:
 
     def add_dead_letter(self, letter: DeadLetter) -> None:
         self._rows[tables.dead_letters].append(attrgetter(*tables.dead_letters.columns.keys())(letter))
-
-    def extend(self, entries: Iterable[Journalled] = (), outputs: Iterable[Output] = ()) -> "Batch":
-        for journalled in entries:
-            self.add_entry(*journalled)
-        for event in outputs:
-            if not isinstance(event, GraphNode):  # a node belongs to no version until it has an offset
-                self.add_output(event)
-        return self
 
     def write(self, connection: Connection) -> None:
         for table in tables.metadata.sorted_tables:

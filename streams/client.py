@@ -13,9 +13,10 @@ from aiokafka.errors import CommitFailedError, IllegalStateError, KafkaError
 from ..schemas import wire
 from ..schemas.outputs import AlertEvent, AlertState, RiskEvent
 from ..schemas.record import SECOND, InvalidInput
-from .admin import partitions_of, reader
-from .cluster import Cluster
-from .wall_clock import wall_clock
+from .kafka.admin import reader
+from .kafka.cluster import Cluster
+from .kafka.hooks.metadata import partitions_of
+from .kafka.wall_clock import wall_clock
 
 Event = RiskEvent | AlertEvent
 E = TypeVar("E", bound=Event)

@@ -15,7 +15,7 @@ from ..schemas import wire
 from ..schemas.dead_letters import Headers
 from ..schemas.his import HisEvent
 from ..schemas.vitals import VitalsSample
-from .cluster import Cluster
+from .kafka.cluster import Cluster
 
 MAX_RECORD_BYTES = 16 * 2**20
 MESSAGES_PER_TURN = 5_000

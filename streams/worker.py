@@ -12,20 +12,21 @@ from threadpoolctl import threadpool_limits
 from ..models.bundle import Bundle
 from ..schemas import wire
 from ..storage.archive import Archive
-from .admission import MAX_OPEN_OPERATIONS
-from .agent import Agent
-from .clock import keep_time
-from .cluster import Cluster
 from .engine import AlertPolicy, Engine, EngineSettings
-from .graph import GraphFollower, GraphVersion
+from .kafka.agent import Agent
+from .kafka.cluster import Cluster
+from .kafka.hooks.fetching import install_fast_fetching
+from .kafka.metrics import MeteredPublisher
+from .kafka.wall_clock import wall_clock
 from .matching import MatchingSettings
-from .matching.stage import Matching
-from .metrics import MeteredPublisher
 from .publisher import MAX_RECORD_BYTES, Message, Publisher
-from .scorer import Scorer
-from .sequencer import Sequencer
-from .sink import Sink
-from .wall_clock import wall_clock
+from .stages.admission import MAX_OPEN_OPERATIONS
+from .stages.clock import keep_time
+from .stages.graph import GraphFollower, GraphVersion
+from .stages.matcher import Matching
+from .stages.scorer import Scorer
+from .stages.sequencer import Sequencer
+from .stages.sink import Sink
 
 log = logging.getLogger(__name__)
 
@@ -63,7 +64,9 @@ class Worker:
 
     async def run(self, stop: asyncio.Event) -> None:
         """Until `stop` is set. A failure in any part stops them all, with nothing committed past it."""
-        cluster, self.agents = self.cluster, []
+        install_fast_fetching()
+        cluster = self.cluster
+        self.agents = []
         async with MeteredPublisher.open(cluster) as publisher, asyncio.TaskGroup() as group:
             background: list[asyncio.Task[None]] = []
 

@@ -10,11 +10,11 @@ from pathlib import Path
 import hypothesis
 import pytest
 
-from periop.streams.admin import admin_client, create_topics
-from periop.streams.cluster import Cluster
-from services import Unavailable
-from services.kafka import Kafka
-from services.postgres import Postgres, new_database
+from periop.streams.kafka.admin import admin_client, create_topics
+from periop.streams.kafka.cluster import Cluster
+from support.services import Unavailable
+from support.services.kafka import Kafka
+from support.services.postgres import Postgres, new_database
 
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=40, database=None

@@ -14,8 +14,8 @@ from typer.main import get_command
 from periop.app.cli import app
 from periop.storage import tables
 from periop.storage.archive import Archive
-from services import wait_until
-from services.workers import environment
+from support.services import wait_until
+from support.services.workers import environment
 
 ROOT = Path(__file__).parents[1]
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("models/shipped/*/*.md")]

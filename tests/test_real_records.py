@@ -18,7 +18,7 @@ from sqlalchemy import select
 from periop.schemas.outputs import RiskEvent, Trigger
 from periop.storage import tables
 from periop.storage.archive import Archive
-from services.workers import PERIOP, WorkerProcess, environment, read_topic
+from support.services.workers import PERIOP, WorkerProcess, environment, read_topic
 
 FULL = bool(os.environ.get("PERIOP_FULL_DATA"))
 EXAMPLES = Path(__file__).parents[1] / "examples"

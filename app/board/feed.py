@@ -12,15 +12,15 @@ from dataclasses import dataclass, field, replace
 
 from ...schemas.his import HisEvent
 from ...schemas.outputs import SEQUENCE_STRIDE, AlertEvent, RiskEvent
-from ...schemas.phases import ENDED, Phase
+from ...schemas.timeline import ENDED, Phase
 from ...storage import recent, tables
 from ...storage.archive import Archive
 from ...streams.client import Event
-from ...streams.cluster import Cluster
 from ...streams.engine.chart import Course, standing
-from ..errors import explain
-from ..following import LOST_AFTER_S, Follower
-from ..suite import SHOWN_FOR, Suite
+from ...streams.kafka.cluster import Cluster
+from ..display.errors import explain
+from ..display.following import LOST_AFTER_S, Follower
+from ..display.suite import SHOWN_FOR, Suite
 
 POLL_S = 1
 

@@ -13,15 +13,15 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from sqlalchemy.exc import SQLAlchemyError
 from yarl import URL
 
-from ...schemas.phases import RANK, Phase
+from ...schemas.timeline import RANK, Phase
 from ...storage import recent
 from ...storage.archive import Archive
-from ...streams.cluster import Cluster
-from ...streams.wall_clock import wall_clock
-from .. import words
+from ...streams.kafka.cluster import Cluster
+from ...streams.kafka.wall_clock import wall_clock
+from ..display import display_text
 from .access import HEADERS, guard
 from .feed import Feed
-from .story import Stories
+from .operation_detail import OperationDetails
 from .timeline import Timeline, sparkline
 from .wall import Wall
 
@@ -35,14 +35,14 @@ _templates = Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-_templates.globals |= {"words": words, "sparkline": sparkline, "Phase": Phase, "RANK": RANK}
-_templates.filters["factor"] = words.factor
+_templates.globals |= {"words": display_text, "sparkline": sparkline, "Phase": Phase, "RANK": RANK}
+_templates.filters["factor"] = display_text.factor
 
 
 class Pages:
     def __init__(self, feed: Feed, archive: Archive, now: Callable[[], int]) -> None:
         self._feed, self._archive, self._now = feed, archive, now
-        self._stories = Stories(archive)
+        self._details = OperationDetails(archive)
 
     async def wall(self, request: web.Request) -> web.Response:
         only, alerts_only = request.query.getall("theatre", []), "alerts" in request.query
@@ -52,10 +52,10 @@ class Pages:
     async def operation(self, request: web.Request) -> web.Response:
         # The id is in the query, because a browser would rewrite some ids, such as "..", in a path.
         operation_id = _identifier(request, "id")
-        story = await asyncio.to_thread(self._stories.read, operation_id)
-        if story is None:
+        detail = await asyncio.to_thread(self._details.read, operation_id)
+        if detail is None:
             return self._page("notice", 404, heading="No such operation", detail=operation_id)
-        return self._page("operation", story=story, timeline=Timeline(story, self._now()))
+        return self._page("operation", detail=detail, timeline=Timeline(detail, self._now()))
 
     async def operations(self, request: web.Request) -> web.Response:
         def read() -> list[recent.Head]:

@@ -14,9 +14,9 @@ from ...schemas.outputs import AlertEvent, AlertState
 from ...schemas.record import DAY, HOUR, MINUTE
 from ...schemas.vitals import CHANNELS
 from ...streams.engine.chart import Course
-from .. import words
-from ..suite import Series
-from .story import Risk, Story
+from ..display import display_text
+from ..display.suite import Series
+from .operation_detail import OperationDetail, Risk
 
 LINE_GAP = 3 * MINUTE
 """A line breaks at a longer gap: missing data is never drawn."""
@@ -80,20 +80,22 @@ class Scale(NamedTuple):
 
 
 class Timeline:
-    def __init__(self, story: Story, now: int) -> None:
-        self._story = story
-        steps = [(e.occurred_at, e.milestone.step) for e in story.events if e.milestone]
-        times = [at for at, _ in steps] + story.minutes[:1].tolist() + (story.minutes[-1:] + MINUTE).tolist()
+    def __init__(self, detail: OperationDetail, now: int) -> None:
+        self._detail = detail
+        steps = [(e.occurred_at, e.milestone.step) for e in detail.events if e.milestone]
+        times = (
+            [at for at, _ in steps] + detail.minutes[:1].tolist() + (detail.minutes[-1:] + MINUTE).tolist()
+        )
         self.drawn = bool(times)
         """False before the patient has come to theatre."""
         start, last = min(times, default=now), max(times, default=now)
-        last = max(last, *(risk.scores[-1].event_time for risk in story.risks), start)
-        self._last = last if story.case.ended else max(last, min(now, last + HOUR))
+        last = max(last, *(risk.scores[-1].event_time for risk in detail.risks), start)
+        self._last = last if detail.case.ended else max(last, min(now, last + HOUR))
         margin = max(self._last - start, 30 * MINUTE) // 50
         self._time = Scale(start - margin, max(self._last, start + 30 * MINUTE) + margin)
         self.ticks = list(self._ticks())
         self.milestones = self._milestones(steps)
-        self.lanes = [*map(self._risk, story.risks), *self._vitals()]
+        self.lanes = [*map(self._risk, detail.risks), *self._vitals()]
         self.doses = self._doses()
 
     def _ticks(self) -> Iterator[Mark]:
@@ -110,12 +112,12 @@ class Timeline:
             left = x - _LABEL_WIDTH if x > 100 - _LABEL_WIDTH else x
             row = next(row for row in range(len(steps)) if ends[row] <= left)
             ends[row] = left + _LABEL_WIDTH
-            marks.append(Mark(x, at, words.plain(step), row, before=left < x))
+            marks.append(Mark(x, at, display_text.plain(step), row, before=left < x))
         return marks
 
     def _risk(self, risk: Risk) -> Lane:
         # A moment that was scored again shows its newest score. So does waking, when it was charted late.
-        horizon = Course.of(self._story.events).horizon(risk.outcome)
+        horizon = Course.of(self._detail.events).horizon(risk.outcome)
         readings = sorted(
             {min(score.event_time, horizon): score.probability for score in risk.scores}.items()
         )
@@ -138,13 +140,13 @@ class Timeline:
         most = max((interval.weight for interval in attention), default=0) or 1
         bands = [self._band(i.start, i.end, "attention", round(i.weight / most, 2)) for i in attention]
         return Lane(
-            words.outcome(risk.outcome),
-            f"alert from {words.percent(risk.threshold)}" if risk.threshold else "risk",
+            display_text.outcome(risk.outcome),
+            f"alert from {display_text.percent(risk.threshold)}" if risk.threshold else "risk",
             "risk pain" if risk.outcome == "pain" else "risk surgical",
             [(scale.y(level), f"{level * 100:g}%") for level in (0, top / 2, top)],
             {"area": area, "line": line},
             scale.y(risk.threshold) if risk.threshold else None,
-            [*bands, *self._alerted([a for a in self._story.alerts if a.subject == risk.outcome])],
+            [*bands, *self._alerted([a for a in self._detail.alerts if a.subject == risk.outcome])],
         )
 
     def _alerted(self, changes: Sequence[AlertEvent]) -> Iterator[Band]:
@@ -158,7 +160,7 @@ class Timeline:
         return Band(x, round(max(self._time.x(end) - x, 0.3), 2), kind, strength)
 
     def _vitals(self) -> Iterator[Lane]:
-        read = {name for name, values in self._story.vitals.items() if not np.isnan(values).all()}
+        read = {name for name, values in self._detail.vitals.items() if not np.isnan(values).all()}
         pressures = [name for name in CHANNELS[:6] if name in read]
         rate = [name for name in ("heart_rate", "pulse") if name in read]
         sources = [
@@ -178,7 +180,7 @@ class Timeline:
     def _vital(
         self, title: str, unit: str, kind: str, channels: Sequence[str], usual: tuple[int, ...], grain: int
     ) -> Lane:
-        vitals = self._story.vitals
+        vitals = self._detail.vitals
         values = np.concatenate([usual, *(vitals[name] for name in channels)])
         low = floor(np.nanmin(values) / grain) * grain
         scale = Scale(low, max(ceil(np.nanmax(values) / grain) * grain, low + grain))
@@ -198,22 +200,22 @@ class Timeline:
         return Lane(title, unit, f"vital {kind}", levels, paths)
 
     def _readings(self, channel: str) -> list[tuple[int, float]]:
-        values = self._story.vitals[channel]
+        values = self._detail.vitals[channel]
         read = ~np.isnan(values)
         return list(
-            zip((self._story.minutes[read] + MINUTE // 2).tolist(), values[read].tolist(), strict=True)
+            zip((self._detail.minutes[read] + MINUTE // 2).tolist(), values[read].tolist(), strict=True)
         )
 
     def _doses(self) -> list[DoseRow]:
         given: dict[tuple[str, str], list[tuple[int, float]]] = defaultdict(list)
-        for event in self._story.events:
+        for event in self._detail.events:
             if dose := event.dose:
                 given[dose.drug, dose.unit].append((event.occurred_at, dose.amount))
             elif fluid := event.fluid:
                 given[fluid.kind, "mL"].append((event.occurred_at, fluid.volume_ml))
         return [
             DoseRow(
-                words.plain(drug),
+                display_text.plain(drug),
                 _amount(sum(amount for _, amount in doses), unit),
                 [Mark(self._time.x(at), at, _amount(amount, unit)) for at, amount in doses],
             )

@@ -4,8 +4,8 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ...schemas.phases import Phase
-from ..suite import IN_THEATRE, Case, natural_order
+from ...schemas.timeline import Phase
+from ..display.suite import IN_THEATRE, Case, natural_order
 
 
 class Tile(NamedTuple):

@@ -2,7 +2,7 @@
 
 from typer import Typer
 
-from ..options import Broker, SettingsFile
+from .flags.common import Broker, SettingsFile
 
 app = Typer()
 
@@ -12,7 +12,7 @@ def asyncapi(broker: Broker = None, settings_file: SettingsFile = None) -> None:
     """Print the AsyncAPI document for this installation's topics, as JSON."""
     import json
 
-    from ..asyncapi import document
+    from ..display.asyncapi import document
     from ..settings import Settings
 
     print(json.dumps(document(Settings.load(settings_file, broker=broker).cluster()), indent=2))

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from typer import Option, Typer
 
-from ..options import Broker, Database, SettingsFile, TlsCert, TlsKey
+from .flags.common import Broker, Database, SettingsFile, TlsCert, TlsKey
 
 app = Typer()
 
@@ -25,9 +25,9 @@ def board(
 
     from ..board import serve_board
     from ..board.access import is_loopback
+    from ..service.signals import stop_on_signals
+    from ..service.tls import server_tls
     from ..settings import Settings
-    from ..signals import stop_on_signals
-    from ..tls import server_tls
 
     settings = Settings.load(settings_file, broker=broker, database=database)
     password = settings.board_password.get_secret_value() if settings.board_password else None

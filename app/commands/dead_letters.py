@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option, Typer
 
-from ..options import Broker, Database, Json, SettingsFile, milliseconds, time_option
+from .flags.common import Broker, Database, Json, SettingsFile, milliseconds, time_option
 
 if TYPE_CHECKING:
     from sqlalchemy import Engine
 
-    from ...storage.letters import Which
+    from ...storage.letters import DeadLetterFilter
 
 app = Typer(
     name="dead-letters", help="Inputs that were refused. They hold raw patient data.", no_args_is_help=True
@@ -28,25 +28,25 @@ Offset = Annotated[int | None, Option(min=0, max=2**63 - 1, help="Only this sour
 
 def _which(
     reasons: Reasons, topics: Topics, since: Since, offset: Offset, retried_too: bool = False
-) -> "Which":
-    from ...storage.letters import Which
+) -> "DeadLetterFilter":
+    from ...storage.letters import DeadLetterFilter
 
     start = milliseconds(since) if since else None
-    return Which(reasons or (), topics or (), start, None, offset, retried_too)
+    return DeadLetterFilter(reasons or (), topics or (), start, None, offset, retried_too)
 
 
 def _tally(counts: dict[str, int]) -> str:
-    from ..words import printable
+    from ..display.display_text import printable
 
     by_reason = printable(", ".join(f"{count:,} {reason}" for reason, count in counts.items()))
     return f"{sum(counts.values()):,} dead letters: {by_reason}" if counts else "no dead letters"
 
 
-def _say_if_none_fit(engine: "Engine", which: "Which") -> None:
+def _say_if_none_fit(engine: "Engine", which: "DeadLetterFilter") -> None:
     """So that a mistyped filter cannot pass for a clean result."""
-    from ...storage.letters import Which, count_by_reason
+    from ...storage.letters import DeadLetterFilter, count_by_reason
 
-    if not count_by_reason(engine, which) and (others := count_by_reason(engine, Which())):
+    if not count_by_reason(engine, which) and (others := count_by_reason(engine, DeadLetterFilter())):
         print(f"periop: none fits these flags, of {_tally(others)}", file=sys.stderr)
 
 
@@ -68,8 +68,8 @@ def list_(
     """Count dead letters by reason, and show the newest."""
     from ...schemas.record import as_datetime
     from ...storage.letters import count_by_reason, newest
+    from ..display.display_text import printable
     from ..settings import Settings
-    from ..words import printable
 
     engine = Settings.load(settings_file, database=database).archive().engine
     which = _which(reasons, topics, since, offset, retried_too)
@@ -118,8 +118,8 @@ def retry(
     from dataclasses import replace
 
     from ...storage.letters import count_by_reason
-    from ...streams.upkeep import retry_letters
-    from ...streams.wall_clock import wall_clock
+    from ...streams.kafka.wall_clock import wall_clock
+    from ...streams.operating.maintenance import retry_letters
     from ..settings import Settings
 
     settings = Settings.load(settings_file, broker=broker, database=database)

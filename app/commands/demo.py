@@ -30,8 +30,8 @@ def demo(
     from rich.console import Console
 
     from ...feeds.stream import parse_speed
-    from ..demo import Demo
-    from ..signals import stop_on_signals
+    from ..service.demo import Demo
+    from ..service.signals import stop_on_signals
 
     pace = parse_speed(speed)
     folder = folder or Path(tempfile.mkdtemp(prefix="periop-demo-"))

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Exit, Option, Typer
 
-from ..options import Broker, Database, Json, PolicyFile, SettingsFile
+from .flags.common import Broker, Database, Json, PolicyFile, SettingsFile
 
 app = Typer()
 
@@ -24,7 +24,7 @@ def doctor(
     """Check the setup and say how to fix it. Changes nothing; exits 1 if there is a fault."""
     import logging
 
-    from ..doctor import Examination
+    from ..service.doctor import Examination
     from ..settings import Settings
 
     logging.getLogger("aiokafka").setLevel(logging.CRITICAL)  # it would report each failure again

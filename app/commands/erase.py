@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import BadParameter, Option, Typer, confirm
 
-from ..options import Broker, Database, Json, SettingsFile
+from .flags.common import Broker, Database, Json, SettingsFile
 
 if TYPE_CHECKING:
-    from ...streams.upkeep import Removal
+    from ...streams.operating.maintenance import Removal
     from ..settings import Settings
 
 app = Typer()
@@ -29,7 +29,7 @@ def erase(
     as_json: Json = False,
 ) -> None:
     """Erase a patient from the archive and the patient graph, for good."""
-    from ...streams.upkeep import erasure_of
+    from ...streams.operating.maintenance import erasure_of
     from ..settings import Settings
 
     if not (patient or operation) or not all(name.strip() for name in (*(patient or ()), *(operation or ()))):
@@ -57,8 +57,8 @@ def prune(
 ) -> None:
     """Remove what is past keeping from the archive and the patient graph."""
     from ...schemas.record import DAY
-    from ...streams.upkeep import pruning_of
-    from ...streams.wall_clock import wall_clock
+    from ...streams.kafka.wall_clock import wall_clock
+    from ...streams.operating.maintenance import pruning_of
     from ..settings import Settings
 
     settings, now = Settings.load(settings_file, broker=broker, database=database), wall_clock()
@@ -71,7 +71,7 @@ def prune(
 def _carry_out(removal: "Removal", settings: "Settings", yes: bool, dry_run: bool, as_json: bool) -> None:
     import asyncio
 
-    from ...streams.wall_clock import wall_clock
+    from ...streams.kafka.wall_clock import wall_clock
 
     counts = {"operations": len(removal.operation_ids), "dead_letters": removal.count_letters()}
     what = "{operations:,} operations and {dead_letters:,} dead letters".format(**counts)

@@ -5,8 +5,8 @@ from typing import Annotated
 
 from typer import BadParameter, Option, Typer
 
-from ..options import Database, Json, PolicyFile, SettingsFile
-from ..selection import OperationIds, Procedures, Processes, Since, Theatres, Until, select
+from .flags.common import Database, Json, PolicyFile, SettingsFile
+from .flags.selection import OperationIds, Procedures, Processes, Since, Theatres, Until, select
 
 app = Typer()
 
@@ -56,9 +56,9 @@ def evaluate(
     from ...evaluation.report.findings import Options, judge, score_lines
     from ...evaluation.report.sample import archive_sample, contenders, table_sample
     from ...streams.engine import AlertPolicy
-    from ..progress import progress_bar
+    from ..display.progress import progress_bar
     from ..settings import Settings, read_toml
-    from ..training_data import read_config
+    from .flags.training_data import read_config
 
     selection = since, until, theatres, procedures, operation_ids
     out = out or (None if as_json else Path("report.html"))

@@ -6,8 +6,8 @@ from typing import Annotated
 
 from typer import Argument, Option, Typer
 
-from ..options import Database, Json, SettingsFile
-from ..selection import OperationIds, Procedures, Since, Theatres, Until, select
+from .flags.common import Database, Json, SettingsFile
+from .flags.selection import OperationIds, Procedures, Since, Theatres, Until, select
 
 app = Typer()
 
@@ -38,7 +38,7 @@ def export(
 
     from ...evaluation.provenance import source_of
     from ...feeds.export import writing
-    from ..progress import progress_bar
+    from ..display.progress import progress_bar
     from ..settings import Settings
 
     archive = Settings.load(settings_file, database=database).archive()

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Exit, FileBinaryRead, Option, Typer
 
-from ..options import Broker, Json, SettingsFile, TlsCert, TlsKey
+from .flags.common import Broker, Json, SettingsFile, TlsCert, TlsKey
 from .simulate import CorrectionShare, LateShare, Operations, Seed, Speed, TheatreCount
 
 if TYPE_CHECKING:
@@ -35,8 +35,8 @@ def parse(files: Files, timezone: Timezone = None, site_file: SiteFile = None) -
     """Print the events that messages give, as JSON lines, and say what was skipped. Nothing is sent."""
     import sys
 
-    from ...streams.wall_clock import wall_clock
-    from ..dry_run import dry_run
+    from ...streams.kafka.wall_clock import wall_clock
+    from ..display.dry_run import dry_run
 
     texts = ((file.name, file.read()) for file in files)
     if dry_run(texts, _site(site_file, timezone), wall_clock(), sys.stdout, sys.stderr):
@@ -69,13 +69,13 @@ def listen(
     import asyncio
 
     from ...feeds.hl7 import listener
-    from ..logs import log_as_json
+    from ..service.logs import log_as_json
+    from ..service.signals import stop_on_signals
+    from ..service.tls import server_tls
     from ..settings import Settings
-    from ..signals import stop_on_signals
-    from ..tls import server_tls
 
     log_as_json()
-    door = listener.Door(
+    listening = listener.ListenerSettings(
         host,
         port,
         listener.networks(allow or []),
@@ -89,7 +89,7 @@ def listen(
     site = _site(site_file, timezone)
 
     async def serve() -> None:
-        await listener.listen(cluster, site, door, metrics_port, stop_on_signals())
+        await listener.listen(cluster, site, listening, metrics_port, stop_on_signals())
 
     asyncio.run(serve())
 
@@ -101,7 +101,7 @@ def send(files: Files, host: Host = "127.0.0.1", port: Port = 2575, tls_ca: TlsC
 
     from ...feeds.hl7.message import split_messages
     from ...feeds.hl7.mllp import Verdict
-    from ..words import printable
+    from ..display.display_text import printable
 
     async def send_all() -> bool:
         accepted = True
@@ -138,10 +138,10 @@ def simulate(
     import asyncio
     import json
 
-    from ...feeds.hl7.speaker import hospital_stream
+    from ...feeds.hl7.simulated_messages import hospital_stream
     from ...feeds.simulator.suite import DEFAULT_START, Suite
     from ...feeds.stream import parse_speed
-    from ...streams.wall_clock import wall_clock
+    from ...streams.kafka.wall_clock import wall_clock
 
     suite = Suite(
         operations, seed, theatres, DEFAULT_START, sample_period, None, late_share, correction_share

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, BadParameter, Option, Typer
 
-from ..options import Broker, Database, Json, SettingsFile
+from .flags.common import Broker, Database, Json, SettingsFile
 
 if TYPE_CHECKING:
     from ...feeds.importers.intake import Intake
@@ -56,7 +56,7 @@ def import_(
     from ...feeds.export.reading import read_export
     from ...feeds.importers.intake import Intake
     from ...feeds.stream import Published, publish_recordings
-    from ...streams.wall_clock import wall_clock
+    from ...streams.kafka.wall_clock import wall_clock
     from ..settings import Settings
 
     if mapping and source is not Format.CSV:
@@ -101,7 +101,7 @@ def _read(source: Format, paths: list[Path], mapping: Path | None, intake: "Inta
 
 
 def _print_rejections(intake: "Intake", listing: Path | None) -> None:
-    from ..words import printable
+    from ..display.display_text import printable
 
     if intake.rejected:
         print(f"{intake.rejected:,} values or rows rejected:")

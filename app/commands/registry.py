@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from typer import Typer
 
-from ..options import Json, SettingsFile
+from .flags.common import Json, SettingsFile
 
 if TYPE_CHECKING:
     from ...schemas.registry import Registry

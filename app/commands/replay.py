@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import BadParameter, Exit, Option, Typer
 
-from ..options import Broker, Database, Json, SettingsFile
-from ..selection import OperationIds, Procedures, Processes, Since, Theatres, Until, select
+from .flags.common import Broker, Database, Json, SettingsFile
+from .flags.selection import OperationIds, Procedures, Processes, Since, Theatres, Until, select
 
 if TYPE_CHECKING:
     from ...evaluation.replay.trial import Tally
@@ -58,7 +58,7 @@ def replay(
     from ...evaluation.replay.verify import verify as compare
     from ...models.bundle import Bundle
     from ...streams.engine import AlertPolicy
-    from ..progress import progress_bar
+    from ..display.progress import progress_bar
     from ..settings import Settings, read_toml
 
     if verify and (policy or out):

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Option, Typer
 
-from ..options import Broker, Database, PolicyFile, SettingsFile
+from .flags.common import Broker, Database, PolicyFile, SettingsFile
 
 app = Typer()
 
@@ -52,7 +52,7 @@ def run(
     settings_file: SettingsFile = None,
 ) -> None:
     """Run the workers until SIGINT or SIGTERM."""
-    from ..serve import serve, worker_for
+    from ..service.serve import serve, worker_for
     from ..settings import Settings
 
     settings = Settings.load(settings_file, broker=broker, database=database)

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import BadParameter, Option, Typer
 
-from ..options import Broker, Json, SettingsFile, milliseconds, time_option
+from .flags.common import Broker, Json, SettingsFile, milliseconds, time_option
 
 app = Typer()
 
@@ -49,7 +49,7 @@ def simulate(
     from ...feeds.archiving import archive_recordings
     from ...feeds.simulator.suite import DEFAULT_START, Suite
     from ...feeds.stream import Published, parse_speed, publish, require_input_topics
-    from ...streams.wall_clock import wall_clock
+    from ...streams.kafka.wall_clock import wall_clock
     from ..settings import Settings
 
     settings, now = Settings.load(settings_file, broker=broker, database=database), wall_clock()

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import BadParameter, Option, Typer
 
-from ..options import Database, Json, SettingsFile
-from ..training_data import ConfigFile, OutcomeName, Seed, Source, TableFile, config_for
+from .flags.common import Database, Json, SettingsFile
+from .flags.training_data import ConfigFile, OutcomeName, Seed, Source, TableFile, config_for
 
 if TYPE_CHECKING:
     from ...evaluation.studies.tables import StudyTable
@@ -46,7 +46,7 @@ def nl_src(
     """Baselines and published scores under each training mode, the top 15, importance and interactions."""
     from ...evaluation.studies import nl_src as paper
     from ...models.gbdt.settings import GbdtSettings
-    from ..progress import task_bars
+    from ..display.progress import task_bars
     from ..settings import Settings
 
     config = config_for(config_file, table)
@@ -76,7 +76,7 @@ def doseformer(
 ) -> None:
     """Nine baselines and the ablations, with spread and paired tests."""
     from ...evaluation.studies.doseformer import study
-    from ..progress import task_bars
+    from ..display.progress import task_bars
     from ..settings import Settings
 
     config, source = config_for(config_file, None), Source(Settings.load(settings_file, database=database))

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from typer import Option, Typer
 
-from ..options import Broker, SettingsFile
+from .flags.common import Broker, SettingsFile
 
 app = Typer(name="topics", help="Manage periop's Kafka topics.", no_args_is_help=True)
 
@@ -18,7 +18,7 @@ def create(
     """Create the topics that do not exist yet."""
     import asyncio
 
-    from ...streams.admin import create_topics
+    from ...streams.kafka.admin import create_topics
     from ..settings import Settings
 
     created = asyncio.run(create_topics(Settings.load(settings_file, broker=broker).cluster(), partitions))

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import BadParameter, Option, Typer
 
-from ..options import Database, Json, SettingsFile
-from ..selection import Procedures, Since, Theatres, Until
-from ..training_data import ConfigFile, OutcomeName, Seed, Source, TableFile, config_for
+from .flags.common import Database, Json, SettingsFile
+from .flags.selection import Procedures, Since, Theatres, Until
+from .flags.training_data import ConfigFile, OutcomeName, Seed, Source, TableFile, config_for
 
 if TYPE_CHECKING:
     from ...models.bundle import Bundle
@@ -41,7 +41,7 @@ def train(
     """Train and validate a bundle, from the archive or a table."""
     from ...evaluation import training
     from ...models.bundle import Bundle
-    from ..progress import task_bars
+    from ..display.progress import task_bars
     from ..settings import Settings
 
     config, earlier = config_for(config_file, table), Bundle.read(start) if start else None

@@ -5,8 +5,8 @@ from typing import Annotated
 
 from typer import BadParameter, Option, Typer
 
-from ..options import Broker, Json, SettingsFile
-from ..selection import OperationIds, Theatres
+from .flags.common import Broker, Json, SettingsFile
+from .flags.selection import OperationIds, Theatres
 
 app = Typer()
 
@@ -50,9 +50,9 @@ def watch(
     import sys
 
     from ...schemas.outputs import MONITOR
+    from ..display.display_text import OUTCOMES
+    from ..display.watching import Filter, print_lines, show_table
     from ..settings import Settings
-    from ..watching import Filter, print_lines, show_table
-    from ..words import OUTCOMES
 
     if group == "":
         raise BadParameter("it needs a name, or no place would be kept", param_hint="--group")

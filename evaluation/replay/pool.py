@@ -24,7 +24,7 @@ _CHUNKS_PER_PROCESS = 4  # fewer would not repay loading the models once more
 _job: Job[Any]
 
 
-def spread(
+def map_chunks(
     job: Job[T], operation_ids: Sequence[str], processes: int | None = None, progress: Progress | None = None
 ) -> Iterator[T]:
     """The job's result for each chunk of operations, in order. Each process gets one copy of the job."""

@@ -9,18 +9,18 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
-from ...feeds.export.disguise import Disguise
+from ...feeds.export.deidentifier import Deidentifier
 from ...feeds.stream import merged, publish
 from ...schemas.his import HisEvent
 from ...schemas.journal import JournalEntry, Journalled, Samples, row_type
 from ...schemas.record import MINUTE, InvalidInput
 from ...schemas.vitals import CHANNELS
 from ...storage.archive import Archive, OperationRow
-from ...streams.admin import create_topics
-from ...streams.cluster import Cluster
 from ...streams.engine.chart import FOLLOW_UP
+from ...streams.kafka.admin import create_topics
+from ...streams.kafka.cluster import Cluster
+from ...streams.kafka.wall_clock import wall_clock
 from ...streams.packing import Recording
-from ...streams.wall_clock import wall_clock
 from ..provenance import source_of
 from .pool import Progress
 
@@ -57,15 +57,15 @@ async def republish(
     # The workers refuse times in the future, so a fast replay starts in the past and catches up.
     lead = max(end - start, 0) * max(1 - 1 / speed, 0)
     # Samples are reduced minute by minute, so a shift by whole minutes leaves the scores as they were.
-    shift, disguise = int(wall_clock() - lead - start) // MINUTE * MINUTE, Disguise()
+    shift, deidentifier = int(wall_clock() - lead - start) // MINUTE * MINUTE, Deidentifier()
 
     def recordings() -> Iterator[Recording]:
         for journal in archive.journals(ids):
             entries = [entry for _, entry in journal]
-            key = disguise.operation_id(entries[0].operation_id, source_of(journal)) + ID_SUFFIX
+            key = deidentifier.operation_id(entries[0].operation_id, source_of(journal)) + ID_SUFFIX
             # Samples first, so that a booking made weeks before does not make the stream read weeks ahead.
             yield _samples(key, [entry.samples for entry in entries if entry.samples], shift)
-            yield Recording(key, _as_they_arrived(key, entries, disguise, shift))
+            yield Recording(key, _as_they_arrived(key, entries, deidentifier, shift))
             progress(1)
 
     records = await publish(merged(recordings(), until=end + shift), cluster, speed, start + shift)
@@ -79,14 +79,16 @@ def _ends_at(journal: list[Journalled], *, follow_up: bool) -> int:
     return max([*samples, *times], default=0)
 
 
-def _as_they_arrived(key: str, entries: list[JournalEntry], disguise: Disguise, shift: int) -> list[HisEvent]:
+def _as_they_arrived(
+    key: str, entries: list[JournalEntry], deidentifier: Deidentifier, shift: int
+) -> list[HisEvent]:
     """An event that came behind the monitor without saying so is marked as charted when it came."""
     reach = list(
         accumulate((entry.samples.last_at + shift if entry.samples else 0 for entry in entries), max)
     )
     arrived: dict[tuple[str, int], int] = {}
     events = []
-    for number, event in disguise.events(entries, shift):
+    for number, event in deidentifier.events(entries, shift):
         at = arrived.setdefault((event.event_id, event.revision), reach[number])
         recorded_at = at if event.recorded_at is None and at > event.occurred_at else event.recorded_at
         events.append(msgspec.structs.replace(event, operation_id=key, recorded_at=recorded_at))

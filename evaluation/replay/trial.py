@@ -13,7 +13,7 @@ from ...schemas.outputs import MONITOR, AlertEvent, AlertState, Output, RiskEven
 from ...schemas.record import InvalidInput
 from ...streams.engine import AlertPolicy, EngineSettings, Setup
 from .lineage import Change, follow, lineages, missing_bundles, recorded
-from .pool import Progress, chunked, spread
+from .pool import Progress, chunked, map_chunks
 from .source import Source
 
 COUNTS = ("scores", "without_score", "alerts", "operations_alerted")
@@ -83,7 +83,9 @@ def replay(
     `out` gets every risk event and alert as a line of JSON.
     """
     total = Tally()
-    for tally, lines in spread(_Trial(source, setups, policy, bool(out)), operation_ids, processes, progress):
+    for tally, lines in map_chunks(
+        _Trial(source, setups, policy, bool(out)), operation_ids, processes, progress
+    ):
         total.add(tally)
         if out:
             out.write(lines)

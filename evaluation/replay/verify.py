@@ -17,7 +17,7 @@ from ...storage import tables
 from ...storage.writes import table_for
 from ...streams.engine.settings import REVISION
 from .lineage import MAX_LINEAGES, Change, follow, lineages, missing_bundles, recorded
-from .pool import Progress, spread
+from .pool import Progress, map_chunks
 from .source import Source
 
 TOLERANCE = 1e-5
@@ -116,7 +116,7 @@ def verify(
     with source.archive.engine.connect() as connection:
         total = Verdict(erased=connection.scalar(select(func.count()).select_from(tables.erased)) or 0)
     doubtful = []
-    for verdicts in spread(_Check(source), operation_ids, processes, progress):
+    for verdicts in map_chunks(_Check(source), operation_ids, processes, progress):
         for operation_id, verdict, in_flight in verdicts:
             if in_flight and not verdict.passed:
                 doubtful.append(operation_id)
@@ -125,7 +125,7 @@ def verify(
     if doubtful:
         # Topics reach the archive apart, so a score may be there before its setup, bundle or graph node.
         time.sleep(SECOND_LOOK_AFTER_S)
-        for verdicts in spread(_Check(source.reopened()), doubtful, processes):
+        for verdicts in map_chunks(_Check(source.reopened()), doubtful, processes):
             for _, verdict, _ in verdicts:
                 total.add(verdict)
     return total

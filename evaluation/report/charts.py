@@ -9,9 +9,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, NullFormatter, StrMethodFormatter
 
+from ...models.drawing import GREY, HALF, THIRD, WHOLE, Chart, chart, colour, percent
 from ...models.metrics import Estimate, curve
 from .accuracy import net_benefit
-from .drawing import GREY, HALF, THIRD, WHOLE, Chart, chart, colour, percent
 from .findings import Report
 from .sample import Sample
 

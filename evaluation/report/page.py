@@ -5,9 +5,9 @@ from pathlib import Path
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
+from ...models.drawing import Chart, colour
 from ..drift import LARGE_PSI, SCORE
 from . import charts, wording
-from .drawing import Chart, colour
 from .findings import Report
 from .sample import Sample
 
@@ -43,13 +43,13 @@ def _inside(sample: Sample, index: int) -> list[Chart]:
     bundle, traces = sample.contenders[index].bundle, sample.traces[index]
     if bundle.manifest.method == "gbdt":
         from ...models.gbdt import GbdtModel
-        from .inside_gbdt import importance_chart, tree_chart
+        from ...models.gbdt.figures import importance_chart, tree_chart
 
         model = GbdtModel(bundle)
         names, sources, _ = zip(*model.features.columns, strict=True)
         return [importance_chart(model.booster, sources, colour(index)), tree_chart(model.booster, names)]
     from ...models.doseformer import DoseFormerModel
-    from .inside_doseformer import doseformer_charts
+    from ...models.doseformer.figures import doseformer_charts
 
     kept = ((traces[subject.operation_id], bool(subject.label)) for subject in sample.judged)
     cases = [(trace.inputs, label, trace.probability) for trace, label in kept if trace.inputs]

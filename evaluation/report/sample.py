@@ -19,7 +19,7 @@ from ...storage.pins import KEY, key_pin, pinned_in
 from ...streams.engine import AlertPolicy, EngineSettings
 from ..labels import LabelRule, archive_labels
 from ..provenance import Origin, origin_of, source_named
-from ..replay.pool import Progress, spread
+from ..replay.pool import Progress, map_chunks
 from ..replay.source import Source
 from ..replay.trial import side_by_side
 from ..table_layout import TableLayout
@@ -190,7 +190,7 @@ def archive_sample(
     known = [subject.operation_id for subject in sample.unseen if subject.label is not None]
     illustrated = {known[i] for i in np.random.default_rng(0).permutation(len(known))[:MAX_ILLUSTRATED]}
     job = Tracing(source, setups, {row.operation_id: row.began_at for row in rows}, illustrated)
-    for found in spread(job, ids, processes, progress):
+    for found in map_chunks(job, ids, processes, progress):
         for traces, more in zip(sample.traces, found, strict=True):
             traces |= more
     return sample

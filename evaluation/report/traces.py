@@ -12,7 +12,7 @@ from ...models.inputs import Facts, Floats, Inputs
 from ...schemas.outputs import MONITOR, AlertEvent, AlertState, RiskEvent
 from ...schemas.record import MINUTE
 from ...streams.engine import Setup
-from ...streams.engine.turn import Changed, Due
+from ...streams.engine.entry_processor import Changed, Due
 from ..drift import input_values
 from ..replay.source import Source
 from .sweep import Step, Swept, sweep, sweep_levels
@@ -48,7 +48,7 @@ def grouping(facts: Facts) -> Facts:
 
 @dataclass
 class Tracing:
-    """A job for `spread`. Each setup has one bundle."""
+    """A job for `map_chunks`. Each setup has one bundle."""
 
     source: Source
     setups: Sequence[Setup]

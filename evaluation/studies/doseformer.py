@@ -148,7 +148,7 @@ def _note(tested: Cohort, folds: int) -> str:
 
 def _draw(train: Cohort, test: Cohort, settings: Mapping[str, Any], seed: int, folder: Path) -> None:
     """The paper's figures, for one fold's test operations."""
-    from ..report.inside_doseformer import doseformer_charts  # matplotlib is slow to load
+    from ...models.doseformer.figures import doseformer_charts
 
     fitted = fit(train, settings, seed=seed)
     manifest = Manifest(

@@ -81,7 +81,7 @@ def study(
 
 def draw(model: training.Trained, folder: Path) -> None:
     """The paper's two figures: importance, and one tree to show interactions."""
-    from ..report.inside_gbdt import importance_chart, tree_chart  # matplotlib is slow to load
+    from ...models.gbdt.figures import importance_chart, tree_chart
 
     columns = Features(model.spec).columns
     folder.mkdir(parents=True, exist_ok=True)

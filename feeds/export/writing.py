@@ -17,7 +17,7 @@ from ...schemas.record import InvalidInput
 from ...schemas.vitals import CHANNELS
 from ...storage import tables
 from ...storage.archive import Archive, OperationRow
-from .disguise import Disguise, arrival_lag
+from .deidentifier import Deidentifier, arrival_lag
 from .encodings import table_writer
 from .layout import FORMAT, MANIFEST, Encoding, Manifest, event_row, schemas, table_path
 
@@ -44,8 +44,8 @@ def export(
     """Each journal is read twice, and `progress` told each time: columns and merges must be known first."""
     if folder.exists() and any(folder.iterdir()):
         raise InvalidInput("bad-setting", f"{folder} is not empty: name a new folder")
-    disguise = Disguise()
-    plan, extra = _survey(archive, operations, disguise, source_of, progress)
+    deidentifier = Deidentifier()
+    plan, extra = _survey(archive, operations, deidentifier, source_of, progress)
     layout, counts = schemas(extra), Counter[str]()
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     paths = {name: table_path(folder, name, encoding) for name in layout}
@@ -53,7 +53,7 @@ def export(
         write = {n: stack.enter_context(table_writer(paths[n], layout[n], encoding)) for n in layout}
         for first in range(0, len(plan), _OPERATIONS_AT_ONCE):
             chunk = plan[first : first + _OPERATIONS_AT_ONCE]
-            for name, table in _tables(archive, chunk, disguise, layout, extra):
+            for name, table in _tables(archive, chunk, deidentifier, layout, extra):
                 write[name](table)
                 counts[name] += len(table)
             progress(len(chunk))
@@ -71,7 +71,7 @@ def digest(path: Path) -> str:
 def _survey(
     archive: Archive,
     operations: Sequence[OperationRow],
-    disguise: Disguise,
+    deidentifier: Deidentifier,
     source_of: Callable[[list[Journalled]], str],
     progress: Callable[[int], None],
 ) -> tuple[list[_Planned], tuple[str, ...]]:
@@ -80,14 +80,16 @@ def _survey(
     for journal in archive.journals(list(patients)):
         key = journal[0].entry.operation_id
         plan.append(
-            _Planned(disguise.operation_id(key, source_of(journal)), key, patients[key], journal[-1].offset)
+            _Planned(
+                deidentifier.operation_id(key, source_of(journal)), key, patients[key], journal[-1].offset
+            )
         )
         for _, entry in journal:
             extra.update(entry.samples.extra_channels if entry.samples else ())
             for event in (fact.event for fact in entry.facts):
-                disguise.join(patients[key], event.patient_id or patients[key])
+                deidentifier.join(patients[key], event.patient_id or patients[key])
                 if event.merge:
-                    disguise.join(patients[key], event.merge.former_patient_id)
+                    deidentifier.join(patients[key], event.merge.former_patient_id)
         progress(1)
     return sorted(plan), tuple(sorted(extra))  # by the new ids: the archive's order would date the operations
 
@@ -95,7 +97,7 @@ def _survey(
 def _tables(
     archive: Archive,
     chunk: list[_Planned],
-    disguise: Disguise,
+    deidentifier: Deidentifier,
     layout: dict[str, Any],
     extra: tuple[str, ...],
 ) -> Iterator[tuple[str, Any]]:
@@ -104,13 +106,15 @@ def _tables(
     for journal in archive.journals(list(planned)):
         item = planned[journal[0].entry.operation_id]
         entries = [entry for offset, entry in journal if offset <= item.last_offset]
-        shift, named = disguise.shift(item.patient), {"operation_id": item.new_id}
+        shift, named = deidentifier.shift(item.patient), {"operation_id": item.new_id}
         rows["journal"] += (named | row for row in _entry_rows(entries, shift))
-        rows["events"] += (named | {"entry": n} | event_row(e) for n, e in disguise.events(entries, shift))
+        rows["events"] += (
+            named | {"entry": n} | event_row(e) for n, e in deidentifier.events(entries, shift)
+        )
         vitals.append(_vitals(item.new_id, entries, shift, extra, layout["vitals"]))
     yield "vitals", pa.concat_tables(vitals) if vitals else layout["vitals"].empty_table()
     for name, sources in _SCORES.items():
-        rows[name] = _scores(archive, sources, layout[name].names, planned, disguise)
+        rows[name] = _scores(archive, sources, layout[name].names, planned, deidentifier)
     yield from ((name, pa.Table.from_pylist(held, layout[name])) for name, held in rows.items())
 
 
@@ -149,7 +153,7 @@ def _scores(
     sources: Sequence[Table],
     names: list[str],
     planned: dict[str, _Planned],
-    disguise: Disguise,
+    deidentifier: Deidentifier,
 ) -> list[dict[str, Any]]:
     with archive.engine.connect() as connection:
         queries = (select(*(t.c[n] for n in names)).where(t.c.operation_id.in_(planned)) for t in sources)
@@ -159,6 +163,6 @@ def _scores(
     for row in rows:
         item = planned[row["operation_id"]]
         sent[item.new_id] += 1
-        at = row["event_time"] + disguise.shift(item.patient)
+        at = row["event_time"] + deidentifier.shift(item.patient)
         row |= {"operation_id": item.new_id, "sequence": sent[item.new_id], "event_time": at}
     return rows

@@ -5,7 +5,7 @@ import re
 from ...schemas import his
 from ...schemas.record import DAY, InvalidInput
 from ...schemas.units import plain_name, standard_lab
-from ..answers import ASA_CLASSES, YES_OR_NO
+from ..clinical_spellings import ASA_CLASSES, YES_OR_NO
 from ..measures import converted
 from .codes import MDC, MINDRAY
 from .rows import WITHDRAWN, Row

@@ -13,8 +13,8 @@ from ...schemas.his import HisEvent
 from ...schemas.record import SECOND, InvalidInput
 from ...schemas.vitals import VitalsSample
 from ...streams import publisher
-from ...streams.cluster import Cluster
-from ...streams.wall_clock import wall_clock
+from ...streams.kafka.cluster import Cluster
+from ...streams.kafka.wall_clock import wall_clock
 from .conversion import Conversion, Remark
 from .convert import convert
 from .message import ABSENT, Message, Segment, split_messages

@@ -14,7 +14,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from ...schemas.record import InvalidInput
-from ...streams.cluster import Cluster
+from ...streams.kafka.cluster import Cluster
 from .intake import Intake, Outbox
 from .mllp import MAX_FRAME_BYTES, Deframer
 from .site import Network, Site
@@ -34,7 +34,7 @@ _COUNTERS = {
 
 
 @dataclass(frozen=True)
-class Door:
+class ListenerSettings:
     host: str = "127.0.0.1"
     port: int = 2575
     allow: tuple[Network, ...] = ()
@@ -68,16 +68,18 @@ def networks(texts: list[str]) -> tuple[Network, ...]:
 
 
 class Listener(Collector):
-    def __init__(self, cluster: Cluster, site: Site, door: Door) -> None:
-        self.door, self.port = door, door.port
-        self._outbox = Outbox(cluster, door.kafka_timeout_s)
-        self._intake = Intake(site, self._outbox, accept_test_data=door.accept_test_data)
+    def __init__(self, cluster: Cluster, site: Site, settings: ListenerSettings) -> None:
+        self.settings, self.port = settings, settings.port
+        self._outbox = Outbox(cluster, settings.kafka_timeout_s)
+        self._intake = Intake(site, self._outbox, accept_test_data=settings.accept_test_data)
         self.counts = self._intake.counts
         self._connections: set[asyncio.Task[None]] = set()
 
     @asynccontextmanager
     async def serving(self) -> AsyncIterator["Listener"]:
-        server = await asyncio.start_server(self._admit, self.door.host, self.door.port, backlog=1_024)
+        server = await asyncio.start_server(
+            self._admit, self.settings.host, self.settings.port, backlog=1_024
+        )
         self.port = server.sockets[0].getsockname()[1]
         producer = asyncio.create_task(self._outbox.keep_open())
         try:
@@ -89,7 +91,7 @@ class Listener(Collector):
             for _ in range(2):  # a producer's first answer to this is to wait for Kafka
                 for task in tasks:
                     task.cancel()
-                await asyncio.wait(tasks, timeout=self.door.kafka_timeout_s)
+                await asyncio.wait(tasks, timeout=self.settings.kafka_timeout_s)
 
     def collect(self) -> Iterator[Metric]:
         counts = dict(self.counts)
@@ -102,10 +104,10 @@ class Listener(Collector):
         yield GaugeMetricFamily("periop_hl7_connections", "Senders connected now.", len(self._connections))
 
     def _admit(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        peer, door = (writer.get_extra_info("peername") or ["::"])[0], self.door
-        if door.allow and not any(ip_address(peer) in network for network in door.allow):
+        peer, settings = (writer.get_extra_info("peername") or ["::"])[0], self.settings
+        if settings.allow and not any(ip_address(peer) in network for network in settings.allow):
             self._turn_away(writer, peer, "not-allowed")
-        elif len(self._connections) >= door.max_connections:
+        elif len(self._connections) >= settings.max_connections:
             self._turn_away(writer, peer, "too-many")
         else:
             task = asyncio.create_task(self._attend(reader, writer, peer))
@@ -121,12 +123,12 @@ class Listener(Collector):
     async def _attend(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, peer: str) -> None:
         # A monitor that loses power never closes its connection.
         writer.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-        if self.door.tls:
+        if self.settings.tls:
             try:
-                await writer.start_tls(self.door.tls, ssl_handshake_timeout=self.door.stall_s)
+                await writer.start_tls(self.settings.tls, ssl_handshake_timeout=self.settings.stall_s)
             except OSError:
                 return self._turn_away(writer, peer, "tls")
-        deframer = Deframer(self.door.max_frame_bytes)
+        deframer = Deframer(self.settings.max_frame_bytes)
         try:
             with suppress(OSError):
                 await self._converse(reader, writer, deframer, peer)
@@ -140,7 +142,7 @@ class Listener(Collector):
     ) -> None:
         while True:
             try:
-                async with asyncio.timeout(self.door.stall_s if deframer.in_mid_frame else None):
+                async with asyncio.timeout(self.settings.stall_s if deframer.in_mid_frame else None):
                     data = await reader.read(_READ_BYTES)
                 if not data:
                     return
@@ -152,19 +154,21 @@ class Listener(Collector):
             if frames:
                 writer.write(await self._intake.answer(frames, peer))
                 if writer.transport.get_write_buffer_size():
-                    await asyncio.wait_for(writer.drain(), self.door.stall_s)
+                    await asyncio.wait_for(writer.drain(), self.settings.stall_s)
 
 
 async def listen(
-    cluster: Cluster, site: Site, door: Door, metrics_port: int | None, stop: asyncio.Event
+    cluster: Cluster, site: Site, settings: ListenerSettings, metrics_port: int | None, stop: asyncio.Event
 ) -> None:
     """Serve until `stop` is set, and log the counts every minute."""
-    async with Listener(cluster, site, door).serving() as listener:
+    async with Listener(cluster, site, settings).serving() as listener:
         if metrics_port is not None:
             registry = CollectorRegistry()
             registry.register(listener)
-            start_http_server(metrics_port, door.host, registry)
-        log.info("listening for MLLP%s on %s:%d", " over TLS" if door.tls else "", door.host, listener.port)
+            start_http_server(metrics_port, settings.host, registry)
+        log.info(
+            "listening for MLLP%s on %s:%d", " over TLS" if settings.tls else "", settings.host, listener.port
+        )
         reported = listener.counts.copy()
         while not stop.is_set():
             with suppress(TimeoutError):

@@ -10,7 +10,7 @@ from ...schemas.record import InvalidInput
 from ..stream import Timed, paced
 from .message import Message
 from .mllp import END, TEST_DATA, Verdict, framed
-from .speaker import Speaker
+from .simulated_messages import Speaker
 
 ANSWER_TIMEOUT_S = 120
 RETRIES = 12

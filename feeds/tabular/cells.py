@@ -8,7 +8,7 @@ from typing import Literal
 from msgspec import Struct
 
 from ...schemas.units import plain_name
-from ..answers import YES_OR_NO
+from ..clinical_spellings import YES_OR_NO
 
 Mark = Literal[".", ","]
 DateOrder = Literal["day-first", "month-first"]

@@ -16,8 +16,8 @@ from ...schemas.outputs import (
     Trigger,
     event_id,
 )
-from ...schemas.phases import MONITORED, Phase
 from ...schemas.record import MINUTE, SECOND
+from ...schemas.timeline import MONITORED, Phase
 from .policy import Levels
 
 _ENDINGS = {Phase.CLOSED: AlertCause.OPERATION_CLOSED, Phase.CANCELLED: AlertCause.OPERATION_CANCELLED}

@@ -8,7 +8,7 @@ import msgspec
 
 from ...models.inputs import FactValue
 from ...schemas import his
-from ...schemas.phases import PHASE_AFTER, RANK, Phase
+from ...schemas.timeline import PHASE_AFTER, RANK, Phase
 from ...schemas.units import ANALYTES, MORPHINE_EQUIVALENTS, plain_name
 from .derived import derived
 

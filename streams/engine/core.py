@@ -8,13 +8,13 @@ from ...models.model import Model, Prediction
 from ...schemas.his import Withdrawal
 from ...schemas.journal import Journalled
 from ...schemas.outputs import GraphNode, Output, RiskEvent, Unused, event_id
-from ...schemas.phases import Phase
 from ...schemas.record import InvalidInput
+from ...schemas.timeline import Phase
 from .chart import FOLLOW_UP, goes_ahead
+from .entry_processor import Changed, Due, EntryProcessor, Planned
 from .operation import Operation, Status
 from .policy import AlertPolicy, Levels
 from .settings import EngineSettings, Setup
-from .turn import Changed, Due, Planned, Turn
 
 PROBABILITY_DIGITS = 6
 
@@ -68,28 +68,30 @@ class Engine:
                 operation.status.heard_at = entry.received_at
             if offset > operation.status.offset:
                 operation.status.offset = offset
-                self._apply(Turn(operation, offset, entry, self.models, self.settings, plan))
+                self._apply(EntryProcessor(operation, offset, entry, self.models, self.settings, plan))
         return plan
 
     def clock_due_at(self, operation: Operation) -> int:
         """The wall-clock time from which a clock entry would change something."""
         return min(operation.silent_at(self.settings), operation.idle_at(self.settings))
 
-    def _apply(self, turn: Turn) -> None:
-        status = turn.status
+    def _apply(self, processor: EntryProcessor) -> None:
+        status = processor.status
         if status.freed:
-            if not turn.entry.is_clock:
-                status.heard_at = turn.entry.received_at
-                turn.refuse(Unused.AFTER_CLOSE)
-            elif turn.entry.received_at >= turn.operation.idle_at(self.settings):
+            if not processor.entry.is_clock:
+                status.heard_at = processor.entry.received_at
+                processor.refuse(Unused.AFTER_CLOSE)
+            elif processor.entry.received_at >= processor.operation.idle_at(self.settings):
                 del self.operations[status.operation_id]
             return
         if status.setup_id != self._setup_id:
-            turn.adopt(self._setup_id, self._setup_json, self._shadows)
-        turn.take()
+            processor.adopt(self._setup_id, self._setup_json, self._shadows)
+        processor.take()
         if status.freed:
-            marker = Status(status.operation_id, turn.offset, heard_at=turn.entry.received_at, freed=True)
-            marker.cancelled = turn.operation.phase is Phase.CANCELLED
+            marker = Status(
+                status.operation_id, processor.offset, heard_at=processor.entry.received_at, freed=True
+            )
+            marker.cancelled = processor.operation.phase is Phase.CANCELLED
             self.operations[status.operation_id] = Operation(marker)
 
     def carry_out(self, plan: list[Planned]) -> Iterator[Output]:

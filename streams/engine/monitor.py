@@ -23,7 +23,7 @@ MAX_SPAN = 72 * HOUR
 """Older minutes leave the score."""
 MAX_RECENT_SAMPLES = 20_000
 """Within the allowed lateness: about 25 a second."""
-TIDY_EVERY = 5 * MINUTE
+UPDATE_EVERY = 5 * MINUTE
 
 _MAX_PENDING_BYTES = MAX_RECENT_SAMPLES * row_type().itemsize
 _NAN = np.float32("nan")
@@ -38,7 +38,7 @@ class Dropped(NamedTuple):
 class MonitorState(Struct, array_like=True):
     extra_channels: tuple[str, ...]
     first_at: int
-    reach: int
+    latest_sample_at: int
     frontier: int
     last_offsets: dict[int, int]
     pending: bytes
@@ -50,8 +50,17 @@ class MonitorState(Struct, array_like=True):
 
 class Monitor:
     __slots__ = (
-        "_frontier", "_last_offsets", "_pending", "_times", "_values",
-        "dropped", "extra_channels", "first_at", "medians", "minutes", "reach",
+        "_frontier",
+        "_last_offsets",
+        "_pending",
+        "_times",
+        "_values",
+        "dropped",
+        "extra_channels",
+        "first_at",
+        "latest_sample_at",
+        "medians",
+        "minutes",
     )  # fmt: skip
 
     def __init__(self, state: MonitorState | None = None) -> None:
@@ -59,7 +68,7 @@ class Monitor:
         width = len(CHANNELS) + len(state.extra_channels)
         self.extra_channels = state.extra_channels
         self.first_at = state.first_at
-        self.reach = state.reach
+        self.latest_sample_at = state.latest_sample_at
         """The newest sample's time, or -1."""
         self._frontier = state.frontier  # samples before it are late
         self._last_offsets = state.last_offsets
@@ -67,14 +76,14 @@ class Monitor:
         self._times: Times = np.frombuffer(state.times, "<i8")
         self._values: Values = np.frombuffer(state.values, "<f4").reshape(width, -1)  # [channels, samples]
         self.minutes: Times = np.frombuffer(state.minutes, "<i8")
-        """The start of each minute that has a reading. Call `tidy` first."""
+        """The start of each minute that has a reading. Call `update_medians` first."""
         self.medians: Values = np.frombuffer(state.medians, "<f4").reshape(-1, width)
         self.dropped: list[Dropped] = []
         """What was set aside, until the engine reports it."""
 
     def state(self) -> MonitorState:
         arrays = (array.tobytes() for array in (self._times, self._values, self.minutes, self.medians))
-        head = self.extra_channels, self.first_at, self.reach, self._frontier, self._last_offsets
+        head = self.extra_channels, self.first_at, self.latest_sample_at, self._frontier, self._last_offsets
         return MonitorState(*head, bytes(self._pending), *arrays)
 
     @property
@@ -83,10 +92,10 @@ class Monitor:
 
     def add(self, samples: Samples, lateness_ms: int, in_room_at: int | None) -> int:
         """Take samples in. Returns the earliest time whose readings may have changed, or NEVER."""
-        reach, changed_from = self.reach, samples.first_at
+        latest, changed_from = self.latest_sample_at, samples.first_at
         if samples.replaces:
             self._replace(samples.replaces, self._widened(samples))
-            changed_from, reach = samples.replaces.start, self.reach
+            changed_from, latest = samples.replaces.start, self.latest_sample_at
         elif (
             changed_from >= self._frontier
             and samples.extra_channels == self.extra_channels
@@ -99,18 +108,22 @@ class Monitor:
             changed_from = int(rows["at"].min(initial=NEVER))
         if changed_from < self.first_at and not samples.replaces:
             self.first_at = changed_from
-        if samples.last_at > reach and samples.packed:
-            self.reach = samples.last_at
-        self._frontier = max(self._frontier, (self.reach - lateness_ms) // MINUTE * MINUTE)
+        if samples.last_at > latest and samples.packed:
+            self.latest_sample_at = samples.last_at
+        self._frontier = max(self._frontier, (self.latest_sample_at - lateness_ms) // MINUTE * MINUTE)
         crowded = len(self._pending) > _MAX_PENDING_BYTES
-        # In step with the bins, which need a tidy anyway.
+        # In step with the bins, which need the medians anyway.
         phase = (in_room_at or self.first_at) // MINUTE * MINUTE
-        if crowded or samples.replaces or (self.reach - phase) // TIDY_EVERY != (reach - phase) // TIDY_EVERY:
-            self.tidy()
+        if (
+            crowded
+            or samples.replaces
+            or (self.latest_sample_at - phase) // UPDATE_EVERY != (latest - phase) // UPDATE_EVERY
+        ):
+            self.update_medians()
             self._trim()
         return changed_from
 
-    def tidy(self) -> None:
+    def update_medians(self) -> None:
         """Bring `minutes` and `medians` up to date."""
         if self._pending:
             rows = np.frombuffer(bytes(self._pending), row_type(len(self.extra_channels)))
@@ -120,7 +133,7 @@ class Monitor:
     def _trim(self) -> None:
         keep = self._times.searchsorted(self._frontier - CUFF_RESEND)
         self._times, self._values = self._times[keep:].copy(), self._values[:, keep:].copy()
-        keep = self.minutes.searchsorted(self.reach - MAX_SPAN)
+        keep = self.minutes.searchsorted(self.latest_sample_at - MAX_SPAN)
         self.minutes, self.medians = self.minutes[keep:], self.medians[keep:]
 
     def _drop(self, reason: Unused, rows: Rows, subject: str = "vitals") -> None:
@@ -131,7 +144,7 @@ class Monitor:
         late = rows["at"] < self._frontier
         if late.any():
             # Its twin is long gone, so only its place in the source topic shows an old sample to be a repeat.
-            self.tidy()
+            self.update_medians()
             old = rows[late]
             seen = old["offset"] <= [self._last_offsets.get(p, -1) for p in old["partition"].tolist()]
             self._drop(Unused.REPEAT, old[seen])
@@ -145,7 +158,7 @@ class Monitor:
         """The samples' rows in this operation's channels, which grow to fit."""
         new = [name for name in samples.extra_channels if name not in self.extra_channels]
         if new := new[: MAX_EXTRA_CHANNELS - len(self.extra_channels)]:
-            self.tidy()
+            self.update_medians()
             self.extra_channels += tuple(new)
             self._values = np.pad(self._values, [(0, len(new)), (0, 0)], constant_values=_NAN)
             self.medians = np.pad(self.medians, [(0, 0), (0, len(new))], constant_values=_NAN)
@@ -163,13 +176,13 @@ class Monitor:
         return rows
 
     def _replace(self, span: Span, rows: Rows) -> None:
-        self.tidy()
+        self.update_medians()
         outside = (self._times < span.start) | (self._times >= span.end)
         self._times, self._values = self._times[outside], self._values[:, outside]
         self._merge(rows, span.start, span.end)
         self._merge(rows[:0], max(span.end, self._frontier), NEVER)  # the next cuff value may now be new
         self.first_at = int(min(self._times.min(initial=NEVER), self.minutes.min(initial=NEVER)))
-        self.reach = int(max(self._times.max(initial=-1), self.minutes.max(initial=-1)))
+        self.latest_sample_at = int(max(self._times.max(initial=-1), self.minutes.max(initial=-1)))
 
     def _merge(self, rows: Rows, start: int, end: int) -> None:
         """Add rows that lie between `start` and `end`, and work those minutes out again."""

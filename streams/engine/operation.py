@@ -8,8 +8,8 @@ import numpy as np
 
 from ...models.inputs import Floats
 from ...schemas.his import HisEvent
-from ...schemas.phases import ENDED, MONITORED, RANK, Phase
 from ...schemas.record import MINUTE, SECOND
+from ...schemas.timeline import ENDED, MONITORED, RANK, Phase
 from .alerts import AlertBook
 from .chart import NEVER, Chart, Course, chronological, last_scored_phase, standing
 from .monitor import Monitor, MonitorState
@@ -147,13 +147,13 @@ class Operation:
         phase = self.course.phase
         if self.status.freed and phase not in ENDED:
             return Phase.CLOSED
-        return Phase.IN_ROOM if phase is Phase.BOOKED and self.monitor.reach >= 0 else phase
+        return Phase.IN_ROOM if phase is Phase.BOOKED and self.monitor.latest_sample_at >= 0 else phase
 
     @property
     def yet_to_begin(self) -> bool:
         """It is booked and has samples, but no milestone says that they came from a theatre."""
         booked = self.course.phase is Phase.BOOKED and any(event.booking for event in self._standing)
-        return booked and self.monitor.reach >= 0
+        return booked and self.monitor.latest_sample_at >= 0
 
     def forget_samples(self) -> None:
         self.monitor, self._sources, self.caches = Monitor(), {}, {}
@@ -163,7 +163,7 @@ class Operation:
 
     def phase_as_input(self, outcome: str) -> Phase:
         """It stops at the horizon and ignores closing, or a score would depend on when it was last made."""
-        begun = Phase.IN_ROOM if self.monitor.reach >= 0 else Phase.BOOKED
+        begun = Phase.IN_ROOM if self.monitor.latest_sample_at >= 0 else Phase.BOOKED
         furthest = max([begun, *self.course.reached_at], key=RANK.__getitem__)
         return min(furthest, last_scored_phase(outcome), key=RANK.__getitem__)
 
@@ -175,11 +175,13 @@ class Operation:
     def time(self, outcome: str) -> int:
         """The latest moment that the operation's inputs speak of."""
         horizon = self.horizons[outcome]
-        return horizon if horizon != NEVER else max(self.monitor.reach, self.chart(outcome).latest_at)
+        return (
+            horizon if horizon != NEVER else max(self.monitor.latest_sample_at, self.chart(outcome).latest_at)
+        )
 
     @property
     def latest_at(self) -> int:
-        return max(self.monitor.reach, self._standing[-1].occurred_at if self._standing else 0)
+        return max(self.monitor.latest_sample_at, self._standing[-1].occurred_at if self._standing else 0)
 
     def silent_at(self, settings: EngineSettings) -> int:
         """When, by the wall clock, the monitor's silence would call for an event."""

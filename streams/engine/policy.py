@@ -5,8 +5,8 @@ from typing import Annotated
 from msgspec import Meta, Struct
 
 from ...schemas.outputs import Outcome
-from ...schemas.phases import Phase
 from ...schemas.record import InvalidInput
+from ...schemas.timeline import Phase
 
 Probability = Annotated[float, Meta(gt=0, le=1)]
 

@@ -19,8 +19,8 @@ class BothSources:
         named.dropped = matched.dropped = self.dropped
 
     @property
-    def reach(self) -> int:
-        return max(self.named.reach, self.matched.reach)
+    def latest_sample_at(self) -> int:
+        return max(self.named.latest_sample_at, self.matched.latest_sample_at)
 
     @property
     def first_at(self) -> int:
@@ -46,6 +46,6 @@ class BothSources:
             medians[cells] = np.where(np.isnan(source.medians), medians[cells], source.medians)
         return medians
 
-    def tidy(self) -> None:
-        self.named.tidy()
-        self.matched.tidy()
+    def update_medians(self) -> None:
+        self.named.update_medians()
+        self.matched.update_medians()

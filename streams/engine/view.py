@@ -11,8 +11,8 @@ from ...models.cohort import Indices
 from ...models.inputs import Floats, Inputs, InputSpec
 from ...models.model import Model
 from ...schemas.outputs import NoScore
-from ...schemas.phases import Phase
 from ...schemas.record import MINUTE, SECOND
+from ...schemas.timeline import Phase
 from .chart import Chart
 from .medians import grouped_medians
 from .monitor import MAX_SPAN, Monitor
@@ -91,7 +91,7 @@ def _bins(
     spec, outcome, monitor, width = model.spec, model.identity.outcome, operation.monitor, model.spec.bin_ms
     if not spec.follows_time:
         return at, np.empty((0, 0)), 0
-    monitor.tidy()
+    monitor.update_medians()
     horizon, chart = operation.horizons[outcome], operation.chart(outcome)
     first = int(monitor.minutes.searchsorted((operation.course.in_room_at or 0) // MINUTE * MINUTE))
     began = int(monitor.minutes[first]) if first < len(monitor.minutes) else None
@@ -107,7 +107,7 @@ def _bins(
         cache.bounds, cache.valid_to, cache.bins = bounds, start, np.empty((0, len(spec.channels)))
     kept = max(cache.valid_to - start, 0) // width
     most = MAX_SPAN // width + 2
-    closed = min(max(min(monitor.reach, horizon) - start, 0) // width, most)
+    closed = min(max(min(monitor.latest_sample_at, horizon) - start, 0) // width, most)
     wanted = min((min(at + open_bin, horizon) - 1 - start) // width + 1, most)
     bins = cache.bins[:kept]
     if wanted > kept:

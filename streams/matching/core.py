@@ -16,7 +16,7 @@ from .directory import Changes, Directory
 from .occupancy import stays
 from .outline import place_name
 from .place import Chunk, Place
-from .records import Case, Loose
+from .records import Case, UnassignedEvent
 from .refusals import Refusal, refused_samples
 from .settings import MatchingSettings
 
@@ -47,7 +47,7 @@ class _State(msgspec.Struct):
     graph_version: int = 0
     places: dict[str, Place] = {}
     cases: dict[str, Case] = {}
-    loose: dict[str, list[Loose]] = {}
+    loose: dict[str, list[UnassignedEvent]] = {}
 
 
 class Matcher:
@@ -183,7 +183,7 @@ class Matcher:
         return samples_for
 
     def _restate(self, case: Case, gained: list[Chunk], lost: list[Chunk]) -> Iterator[Samples]:
-        if lost or any(chunk.first_at <= case.reach for chunk in gained):
+        if lost or any(chunk.first_at <= case.latest_sample_at for chunk in gained):
             held, traces = self._given(case.operation_id)
             # Minutes that are only partly held cannot be restated, so there the engine decides what is late.
             stragglers = [c for c in gained if handover.overlaps(traces, c.first_at, c.last_at + 1)]
@@ -209,7 +209,7 @@ class Matcher:
 
     def _hand_over(self, case: Case, new: list[Chunk]) -> Iterator[Samples]:
         """A theatre's partition may be read long after its bay's, and the engine would take it as late."""
-        before = case.reach - MAX_DISORDER
+        before = case.latest_sample_at - MAX_DISORDER
         late = any(chunk.first_at < before for chunk in new)
         # An old cuff reading that comes with every message must not be a correction every time.
         if late and handover.adds_to(self._given(case.operation_id)[0], new, before):
@@ -225,7 +225,10 @@ class Matcher:
         return held, [trace for place in places for trace in place.traces if trace.operation_id == name]
 
     def _gave(self, case: Case, chunks: Iterable[Chunk]) -> None:
-        case.reach, case.heard_at = max([case.reach, *(chunk.last_at for chunk in chunks)]), self.state.now
+        case.latest_sample_at, case.heard_at = (
+            max([case.latest_sample_at, *(chunk.last_at for chunk in chunks)]),
+            self.state.now,
+        )
 
     def _make_room(self, keys: Iterable[str]) -> Iterator[Refusal]:
         """The place that holds too much, or else the most, gives up its oldest samples."""

@@ -10,10 +10,10 @@ from ...schemas.his import HisEvent, Withdrawal
 from ...schemas.journal import Fact
 from ...schemas.record import DAY
 from ..engine.chart import FOLLOW_UP, NEVER, supersedes
-from ..engine.turn import MAX_FACTS
+from ..engine.entry_processor import MAX_FACTS
 from .outline import Outline, Visit, cut
 from .reach import LOOK_BACK, reached
-from .records import Case, Identities, Index, Loose, current
+from .records import Case, Identities, Index, UnassignedEvent, current
 from .refusals import Refusal, refused_fact
 
 SEAL_AFTER = 3 * DAY
@@ -36,7 +36,7 @@ class Changes:
 
 
 class Directory:
-    def __init__(self, cases: dict[str, Case], loose: dict[str, list[Loose]]) -> None:
+    def __init__(self, cases: dict[str, Case], loose: dict[str, list[UnassignedEvent]]) -> None:
         self.cases, self.loose = cases, loose
         self._outlines: dict[str, Outline] = {}
         """From each operation's own events alone."""
@@ -73,7 +73,7 @@ class Directory:
         if event.operation_id is not None:
             self._add_own(event.operation_id, fact, now)
         if event.operation_id is None or event.merge:  # a merge concerns the patient's other operations too
-            yield from self._add_loose(Loose(fact, now, used=event.operation_id is not None))
+            yield from self._add_loose(UnassignedEvent(fact, now, used=event.operation_id is not None))
         self._stale_patients |= {r.fact.event.patient_id or "" for r in self.loose.get(event.event_id, ())}
         self._stale_merges |= event.event_id in self._merge_ids
 
@@ -136,7 +136,7 @@ class Directory:
             self._by_event.add([event.event_id], name)
         self._stale_cases.add(name)
 
-    def _add_loose(self, loose: Loose) -> Iterator[Refusal]:
+    def _add_loose(self, loose: UnassignedEvent) -> Iterator[Refusal]:
         event = loose.fact.event
         revisions = self.loose.get(event.event_id, [])
         if any(other.fact == loose.fact for other in revisions):
@@ -158,7 +158,7 @@ class Directory:
             if not oldest.used:
                 yield refused_fact(oldest.fact, "over-limit", f"its id was sent over {MAX_REVISIONS} times")
 
-    def _index_loose(self, event_id: str, loose: Loose) -> None:
+    def _index_loose(self, event_id: str, loose: UnassignedEvent) -> None:
         self._loose_by_patient.add([loose.fact.event.patient_id], event_id)
         if loose.fact.event.merge:
             self._merge_ids.add(event_id)

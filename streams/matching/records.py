@@ -19,7 +19,7 @@ class Case(Struct, array_like=True):
     """The highest revisions that named it."""
     sent: dict[str, Fact] = {}
     """What matching last journalled for it."""
-    reach: int = -1
+    latest_sample_at: int = -1
     """The time of the latest sample that it was ever given."""
     sealed: bool = False
     """Long over: it now takes only follow-up, such as a death."""
@@ -30,7 +30,7 @@ class Case(Struct, array_like=True):
         return own if sent is None or (own and supersedes(own.event, sent.event)) else sent
 
 
-class Loose(Struct, array_like=True):
+class UnassignedEvent(Struct, array_like=True):
     """One revision of an event that named no operation."""
 
     fact: Fact
@@ -38,9 +38,9 @@ class Loose(Struct, array_like=True):
     used: bool = False
 
 
-def current(revisions: Iterable[Loose]) -> list[Loose]:
+def current(revisions: Iterable[UnassignedEvent]) -> list[UnassignedEvent]:
     """The highest revision. If patients share it, they only happen to share an id, and each keeps theirs."""
-    best: dict[str | None, Loose] = {}
+    best: dict[str | None, UnassignedEvent] = {}
     for loose in revisions:
         event = loose.fact.event
         if event.patient_id not in best or supersedes(event, best[event.patient_id].fact.event):

@@ -2,11 +2,11 @@ import json
 from pathlib import Path
 
 from typer.testing import CliRunner
-from validators import faults
 
-from periop.app.asyncapi import document
 from periop.app.cli import app
-from periop.streams.cluster import Cluster
+from periop.app.display.asyncapi import document
+from periop.streams.kafka.cluster import Cluster
+from support.validators import faults
 
 DEFAULT = Cluster("localhost:9092")
 

@@ -16,20 +16,20 @@ from sqlalchemy import text
 
 from periop.app.board import serve_board
 from periop.app.board.access import guard
-from periop.app.board.story import Stories
+from periop.app.board.operation_detail import OperationDetails
 from periop.app.board.timeline import Timeline
-from periop.app.embedded import embedded_cluster
-from periop.app.tls import server_tls
+from periop.app.service.embedded import embedded_cluster
+from periop.app.service.tls import server_tls
 from periop.schemas import his
 from periop.schemas.outputs import Contribution, Interval, Neighbour
-from periop.schemas.phases import Phase
 from periop.schemas.record import InvalidInput
+from periop.schemas.timeline import Phase
 from periop.storage.archive import Archive
-from periop.storage.writes import Batch
 from periop.streams.engine import Engine
-from services import free_port
-from services.published import alert, announce, score
-from theatre import HeartRate, clock, event, facts, minute, numbered, step, vitals
+from support import archives
+from support.services import free_port
+from support.services.published import alert, announce, score
+from support.theatre import HeartRate, clock, event, facts, minute, numbered, step, vitals
 
 PASSWORD = "a pässword for the tests"
 
@@ -47,7 +47,7 @@ def begun(operation="op", theatre="OR-1", procedure="Colectomy"):
 
 
 def store(archive, entries, outputs=(), first=0):
-    archive.write(Batch().extend(numbered(entries, first), outputs))
+    archives.store(archive, numbered(entries, first), outputs)
 
 
 class Visitor:
@@ -171,14 +171,14 @@ def test_a_closed_operations_page_explains_its_scores(cluster, archive):
 
 def test_a_page_holds_the_engines_minutes_however_the_journal_arrived(archive):
     entries = [begun(), vitals(0, 4, heart_rate=[0, 0, 70, 72, 80, 82, 90, 90]), vitals(20, 22), clock(10**6)]
-    growing = Stories(archive)
+    growing = OperationDetails(archive)
     for offset, entry in enumerate([*entries, vitals(22, 30)]):  # the last comes after the close
         store(archive, [entry], first=offset)
-        story = growing.read("op")
-    for one in (story, Stories(archive).read("op")):
+        detail = growing.read("op")
+    for one in (detail, OperationDetails(archive).read("op")):
         assert one.minutes.tolist() == [minute(n) for n in (1, 2, 3, 20, 21)]
         np.testing.assert_array_equal(one.vitals["heart_rate"], [71, 81, 90, 70, 70])
-    (lane,) = Timeline(story, minute(30)).lanes
+    (lane,) = Timeline(detail, minute(30)).lanes
     assert lane.paths["line"].count("M") == 2, "a line was drawn across the gap"
 
 

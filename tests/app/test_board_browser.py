@@ -8,12 +8,12 @@ from playwright.sync_api import expect
 
 from periop.schemas import his
 from periop.storage.archive import Archive
-from periop.storage.writes import Batch
-from services import Unavailable, free_port
-from services.board import chromium, serving
-from services.published import alert, announce, score
-from services.workers import environment
-from theatre import facts, numbered
+from support.archives import store
+from support.services import Unavailable, free_port
+from support.services.board import chromium, serving
+from support.services.published import alert, announce, score
+from support.services.workers import environment
+from support.theatre import facts, numbered
 
 MARKUP = '<img src=x onerror="document.title=1"><script>document.title=2</script>'
 PASSWORD = "a password for the tests"
@@ -56,7 +56,7 @@ def test_the_demos_board(browser, tmp_path):
         entry = facts(
             *(his.HisEvent.of(body, str(n), at, operation_id=MARKUP) for n, body in enumerate(bodies))
         )
-        Archive.open(f"sqlite:///{tmp_path}/archive.db").write(Batch().extend(numbered([entry])))
+        store(Archive.open(f"sqlite:///{tmp_path}/archive.db"), numbered([entry]))
         page.locator("a.tile", has_text=MARKUP).click()
         expect(page.locator("h1")).to_have_text(MARKUP)
         assert page.locator("main img, main script").count() == 0

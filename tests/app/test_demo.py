@@ -2,7 +2,7 @@ import json
 import sqlite3
 import subprocess
 
-from services.workers import PERIOP
+from support.services.workers import PERIOP
 
 
 def test_the_demo_scores_every_operation_and_its_archive_replays(tmp_path):

@@ -15,9 +15,9 @@ from periop.schemas.checks import checked
 from periop.schemas.his import HisEvent
 from periop.schemas.vitals import VitalsSample
 from periop.storage.archive import Archive
-from periop.streams.wall_clock import wall_clock
-from services.workers import command, environment, read_topic
-from theatre import KEY
+from periop.streams.kafka.wall_clock import wall_clock
+from support.services.workers import command, environment, read_topic
+from support.theatre import KEY
 
 ROOT = Path(__file__).parents[2]
 

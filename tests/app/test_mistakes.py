@@ -7,9 +7,8 @@ from pathlib import Path
 import pytest
 from typer.testing import CliRunner
 
-from hospital import heart_rate, listener, oru
 from periop.app.cli import app
-from periop.app.selection import select
+from periop.app.commands.flags.selection import select
 from periop.app.settings import Settings
 from periop.feeds.hl7.message import split_messages
 from periop.models.bundle import Bundle
@@ -17,9 +16,10 @@ from periop.schemas.dead_letters import DeadLetter
 from periop.schemas.record import InvalidInput, as_datetime
 from periop.storage import tables
 from periop.storage.archive import Archive
-from periop.storage.writes import Batch
-from services.workers import command
-from theatre import KEY, T0, facts, numbered, step
+from support.archives import store
+from support.hospital import heart_rate, listener, oru
+from support.services.workers import command
+from support.theatre import KEY, T0, facts, numbered, step
 
 
 def periop(*arguments):
@@ -86,7 +86,9 @@ def test_a_wrong_setting_is_named(tmp_path, text, message):
     ],
 )
 def test_a_wrong_flag_is_named(monkeypatch, arguments, message):
-    monkeypatch.setattr("periop.app.logs.log_as_json", lambda: None)  # it would take over pytest's logging
+    monkeypatch.setattr(
+        "periop.app.service.logs.log_as_json", lambda: None
+    )  # it would take over pytest's logging
     result = periop(*arguments)
     assert result.exit_code
     assert message in f"{result.stderr} {result.exception}"
@@ -165,7 +167,7 @@ def test_a_database_url_that_names_another_driver(database):
 
 def test_a_selection_that_is_partly_mistyped_or_finds_nothing(tmp_path):
     archive = Archive.open(f"sqlite:///{tmp_path}/a.db", create=True)
-    archive.write(Batch().extend(numbered([facts(step("IN_ROOM", 0, "OR 1"))])))
+    store(archive, numbered([facts(step("IN_ROOM", 0, "OR 1"))]))
     assert len(select(archive, None, None, ["or 1"], None, None)) == 1
     with pytest.raises(InvalidInput, match="has the theatre 'OR2'"):
         select(archive, None, None, ["OR 1", "OR2"], None, None)

@@ -13,21 +13,21 @@ from msgspec.structs import replace
 
 from chaos import checker
 from chaos.fleet import Fleet
-from periop.app.logs import JsonLines
+from periop.app.service.logs import JsonLines
 from periop.feeds.simulator import Suite
 from periop.schemas import his
 from periop.schemas.record import DAY, HOUR
 from periop.schemas.vitals import VitalsSample
 from periop.storage import tables
 from periop.storage.archive import Archive
-from periop.storage.writes import Batch
+from periop.streams.kafka.wall_clock import wall_clock
 from periop.streams.packing import Recording
 from periop.streams.publisher import Message
-from periop.streams.wall_clock import wall_clock
-from services import free_port
-from services.postgres import Postgres, new_database
-from services.workers import administer, command, publish, read_topic, recreate
-from theatre import KEY, event, facts, minute, numbered, step
+from support.archives import store
+from support.services import free_port
+from support.services.postgres import Postgres, new_database
+from support.services.workers import administer, command, publish, read_topic, recreate
+from support.theatre import KEY, event, facts, minute, numbered, step
 
 BOTH = ["--model", "shipped:pain", "--model", "shipped:death-30d"]
 SURGICAL = ["--model", "shipped:death-30d"]
@@ -266,7 +266,7 @@ def test_erasure_and_retention_reach_the_graph(cluster, database, tmp_path):
     assert neighbours(database, "b-%") & {operation, f"a-{operation}", "sim1-0002"} == {"sim1-0002"}
 
     recent = replace(step("IN_ROOM", 0, operation="recent"), occurred_at=wall_clock() - 9 * DAY)
-    Archive.open(database).write(Batch().extend(numbered([facts(recent)])))
+    store(Archive.open(database), numbered([facts(recent)]))
     pruned = reported(cluster, database, "prune", "--keep-days", 10, "--keep-dead-letter-days", 0, "--yes")
     assert pruned == {"operations": 7, "dead_letters": 1, "graph_nodes": 4, "removed": True}
     assert checker.query(database, "SELECT DISTINCT operation_id FROM journal") == [("recent",)]
@@ -283,7 +283,7 @@ def test_erasure_follows_merged_ids_in_an_archive_without_kafka(cluster, tmp_pat
     }
     for name, body in bodies.items():
         recording = Recording(f"op-{name}", [event(body, 0, operation=f"op-{name}", patient_id=name)])
-        archive.write(Batch().extend(recording.journal("file", KEY, minute(9))))
+        store(archive, recording.journal("file", KEY, minute(9)))
     erased = reported(cluster, url, "erase", "--patient", "old", "--yes", broker=f"127.0.0.1:{free_port()}")
     assert erased["operations"] == 3
     assert [row.operation_id for row in archive.operations()] == ["op-other"]

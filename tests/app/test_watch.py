@@ -11,19 +11,19 @@ from hypothesis import given
 from hypothesis import strategies as st
 from rich.console import Console
 from typer.testing import CliRunner
-from validators import faults
 
-from periop.app import words
 from periop.app.cli import app
-from periop.app.live_table import LiveTable
-from periop.app.suite import Suite
-from periop.app.watching import Filter
+from periop.app.display import display_text
+from periop.app.display.live_table import LiveTable
+from periop.app.display.suite import Suite
+from periop.app.display.watching import Filter
 from periop.schemas.outputs import AlertCause, Contribution, NoScore, Provenance, Trigger
-from periop.schemas.phases import Phase
 from periop.schemas.record import DAY
-from services.published import alert, announce, score
-from services.workers import PERIOP, environment
-from theatre import minute
+from periop.schemas.timeline import Phase
+from support.services.published import alert, announce, score
+from support.services.workers import PERIOP, environment
+from support.theatre import minute
+from support.validators import faults
 
 
 def watch(cluster, count, *flags):
@@ -181,5 +181,5 @@ def test_only_an_alert_keeps_a_quiet_operation_in_memory():
 
 
 def test_a_percentage_never_reads_as_certain():
-    shown = [words.percent(p) for p in (0, 0.0123, 0.09996, 0.5, 0.996)]
+    shown = [display_text.percent(p) for p in (0, 0.0123, 0.09996, 0.5, 0.996)]
     assert shown == ["<0.1%", "1.2%", "10%", "50%", ">99%"]

@@ -15,8 +15,8 @@ sys.path.remove(str(Path(__file__).parent))
 from bench import archiving, backlog, graph, latency, memory
 from bench.backlog import Shape
 from bench.harness import ROOT
-from services.kafka import Kafka
-from services.postgres import Postgres
+from support.services.kafka import Kafka
+from support.services.postgres import Postgres
 
 MAIN = Shape(300)
 FOR_FAUST = Shape(40)

@@ -11,7 +11,7 @@ from periop.schemas import internal
 from periop.schemas.journal import JournalEntry, Samples, row_type
 from periop.storage.archive import Archive
 from periop.streams.worker import Worker
-from services.postgres import new_database
+from support.services.postgres import new_database
 
 from .harness import fresh_cluster, producer
 

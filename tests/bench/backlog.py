@@ -14,7 +14,7 @@ from periop.schemas.his import Step
 from periop.schemas.journal import row_type
 from periop.schemas.outputs import RiskEvent
 from periop.schemas.vitals import CHANNELS
-from periop.streams.cluster import Cluster
+from periop.streams.kafka.cluster import Cluster
 from periop.streams.packing import Recording
 from periop.streams.publisher import input_message
 

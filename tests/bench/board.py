@@ -25,16 +25,16 @@ from periop.schemas.outputs import AlertEvent, RiskEvent
 from periop.schemas.record import DAY, HOUR
 from periop.storage import tables
 from periop.storage.archive import Archive
-from periop.storage.writes import Batch
 from periop.streams.engine import Engine
-from periop.streams.wall_clock import wall_clock
-from services import wait_until
-from services.board import chromium, serving
-from services.kafka import Kafka
-from services.postgres import Postgres, new_database
-from services.published import alert, announce
-from services.workers import environment
-from theatre import KEY, numbered, vitals
+from periop.streams.kafka.wall_clock import wall_clock
+from support.archives import store
+from support.services import wait_until
+from support.services.board import chromium, serving
+from support.services.kafka import Kafka
+from support.services.postgres import Postgres, new_database
+from support.services.published import alert, announce
+from support.services.workers import environment
+from support.theatre import KEY, numbered, vitals
 
 THEATRES = 200
 OPENED = 40
@@ -95,16 +95,16 @@ def operation_pages(broker, postgres):
         cluster, urls = stack.enter_context(fresh_cluster(broker)), {}
         for size in SIZES:
             archive = Archive.open(database := stack.enter_context(new_database(postgres)))
-            archive.write(Batch().extend(entries, outputs))
+            store(archive, entries, outputs)
             pad(archive, size)
             urls[size] = stack.enter_context(
                 serving("board", "--port", 0, env=environment(cluster, database))
             )[1]
-        # Turn about, so that other load falls on both alike. No page has been opened before.
+        # EntryProcessor about, so that other load falls on both alike. No page has been opened before.
         pages = [[fetch_ms(f"{urls[size]}operation?id={key}") for size in SIZES] for key in ids]
         lists = [[fetch_ms(f"{urls[size]}operations") for size in SIZES] for _ in ids]
         seconds = [vitals(n / 60, (n + 1) / 60, every_s=1, operation="long") for n in range(4 * 3_600)]
-        archive.write(Batch().extend(numbered(seconds)))
+        store(archive, numbered(seconds))
         return {
             "operation_page_ms": dict(zip(SIZES, map(median, zip(*pages, strict=True)), strict=True)),
             "archive_list_ms": dict(zip(SIZES, map(median, zip(*lists, strict=True)), strict=True)),
@@ -122,7 +122,7 @@ def full_wall(broker, postgres):
             stack.enter_context(fresh_cluster(broker)),
             stack.enter_context(new_database(postgres)),
         )
-        Archive.open(database).write(Batch().extend(entries, outputs))
+        store(Archive.open(database), entries, outputs)
         announce(cluster, *(event for event in outputs if isinstance(event, RiskEvent | AlertEvent)))
         process, url = stack.enter_context(serving("board", "--port", 0, env=environment(cluster, database)))
         began = time.perf_counter()

@@ -6,7 +6,7 @@ import numpy as np
 
 from periop.models.bundle import Bundle
 from periop.models.inputs import Inputs
-from periop.schemas.phases import Phase
+from periop.schemas.timeline import Phase
 
 SCORES = 2_048
 

@@ -14,8 +14,8 @@ from pathlib import Path
 
 from confluent_kafka import OFFSET_BEGINNING, Consumer, Producer, TopicPartition
 
-from periop.streams.admin import admin_client, create_topics
-from periop.streams.cluster import Cluster
+from periop.streams.kafka.admin import admin_client, create_topics
+from periop.streams.kafka.cluster import Cluster
 
 ROOT = Path(__file__).parents[2]
 PEERS = {"quix_app": "quixstreams==3.28.1", "bytewax_flow": "bytewax[kafka]==0.21.1"}

@@ -15,11 +15,12 @@ from contextlib import ExitStack
 from pathlib import Path
 from statistics import quantiles
 
-from hospital import SENT, listener_process, obx, oru
 from periop.feeds.hl7.mllp import END, framed
 from periop.feeds.hl7.times import time_text
-from periop.streams.admin import lag, reader
-from services.kafka import Kafka
+from periop.streams.kafka.admin import reader
+from support.hospital import SENT, listener_process, obx, oru
+from support.services.kafka import Kafka
+from support.services.workers import lag
 
 from .harness import fresh_cluster
 

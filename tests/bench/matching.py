@@ -11,7 +11,7 @@ from periop.feeds.simulator import Suite
 from periop.schemas import internal, wire
 from periop.schemas.record import SECOND
 from periop.streams.matching import Matcher
-from ward import Ward
+from support.ward import Ward
 
 
 def measure(name, by_location, poll_s):

@@ -23,9 +23,9 @@ from sqlalchemy import text
 from periop.feeds.simulator.suite import Suite
 from periop.schemas.journal import Samples
 from periop.storage.archive import Archive
-from periop.storage.writes import Batch
-from services.postgres import Postgres, new_database
-from theatre import KEY, numbered
+from support.archives import store
+from support.services.postgres import Postgres, new_database
+from support.theatre import KEY, numbered
 
 ORIGINALS = 50
 
@@ -46,7 +46,7 @@ def fill(archive, copies, entry_s):
     if copies.start == 0:
         for recording in Suite(ORIGINALS, seed=9, sample_period_s=2, minutes=180).recordings():
             recording.operation_id += "-copy100000"
-            archive.write(Batch().extend(numbered(entries(recording, entry_s))))
+            store(archive, numbered(entries(recording, entry_s)))
     name = "replace(operation_id, 'copy100000', :name)"
     payload = (
         "overlay(payload placing convert_to(:name, 'UTF8') from position('copy100000'::bytea in payload))"

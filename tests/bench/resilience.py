@@ -24,13 +24,13 @@ from periop.feeds.simulator import Suite
 from periop.feeds.stream import first_known_at, merged
 from periop.schemas import his, wire
 from periop.schemas.record import DAY, HOUR, MINUTE
-from periop.streams.admin import create_topics
-from periop.streams.cluster import Cluster
+from periop.streams.kafka.admin import create_topics
+from periop.streams.kafka.cluster import Cluster
+from periop.streams.kafka.wall_clock import wall_clock
 from periop.streams.publisher import Message, input_message
-from periop.streams.wall_clock import wall_clock
-from services.postgres import Postgres
-from services.workers import publish, recreate, total_lag
-from theatre import KEY
+from support.services.postgres import Postgres
+from support.services.workers import publish, recreate, total_lag
+from support.theatre import KEY
 
 BOTH = ["--model", "shipped:pain", "--model", "shipped:death-30d"]
 PROBES = {murmur2(f"probe-{i}".encode()) % 2**31 % 6: f"probe-{i}" for i in range(99)}.values()

@@ -9,8 +9,8 @@ import time
 from collections import Counter
 from pathlib import Path
 
-from services.postgres import Postgres
-from services.registry import Apicurio
+from support.services.postgres import Postgres
+from support.services.registry import Apicurio
 
 from .faults import FAULTS, STEPS, draw
 from .launcher import BUILDS

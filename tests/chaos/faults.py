@@ -12,8 +12,8 @@ from confluent_kafka.schema_registry import Schema, SchemaRegistryClient
 
 from periop.schemas.avsc import current_file
 from periop.schemas.vitals import VitalsSample
-from periop.streams.admin import admin_client
-from services import wait_until
+from periop.streams.kafka.admin import admin_client
+from support.services import wait_until
 
 from .checker import records
 from .launcher import SESSION_TIMEOUT_S

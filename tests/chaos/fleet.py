@@ -11,8 +11,8 @@ from itertools import count
 from prometheus_client.parser import text_string_to_metric_families
 
 from periop.schemas.record import HOUR
-from services import wait_until
-from services.workers import environment, total_lag
+from support.services import wait_until
+from support.services.workers import environment, total_lag
 
 from .launcher import Controls, launch, processes
 

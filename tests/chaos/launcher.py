@@ -12,7 +12,13 @@ SESSION_TIMEOUT_S = 3
 # Children fork from a process that has done the imports, which would otherwise take most of a run.
 processes = multiprocessing.get_context("forkserver")
 processes.set_forkserver_preload(
-    ["periop.app.cli", "periop.app.serve", "periop.models.gbdt", "periop.models.doseformer", "psycopg"]
+    [
+        "periop.app.cli",
+        "periop.app.service.serve",
+        "periop.models.gbdt",
+        "periop.models.doseformer",
+        "psycopg",
+    ]
 )
 
 _role = contextvars.ContextVar("role", default=None)
@@ -28,8 +34,9 @@ def launch(controls, arguments, environment, log, build):
     os.environ.update(environment)
     os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND | os.O_CREAT), 2)
 
-    from periop.app import cli, serve
-    from periop.streams.wall_clock import wall_clock
+    from periop.app import cli
+    from periop.app.service import serve
+    from periop.streams.kafka.wall_clock import wall_clock
 
     def worker_for(*given, real=serve.worker_for):
         worker = real(*given)
@@ -46,8 +53,8 @@ def launch(controls, arguments, environment, log, build):
 def _set_traps(controls, fields):
     """Steps are named "ROLE before|amid|after TOPIC", with ack, tombstones and database as further topics."""
     from periop.storage.writes import Batch
-    from periop.streams.agent import Agent
-    from periop.streams.faust_hooks import App
+    from periop.streams.kafka.agent import Agent
+    from periop.streams.kafka.hooks.faust_app import App
     from periop.streams.publisher import Publisher
 
     def armed(when, what):
@@ -89,23 +96,24 @@ def _set_traps(controls, fields):
 
 def _hurried():
     """The product with its timers shortened, so that more happens between two faults."""
-    from periop.streams import faust_hooks, scorer
-    from periop.streams.matching import stage
+    from periop.streams.kafka.hooks import faust_app
+    from periop.streams.stages import matcher, scorer
 
-    faust_hooks.SESSION_TIMEOUT_S, scorer.SAVE_AFTER_S, scorer.SAVE_ALL_IN_S = SESSION_TIMEOUT_S, 2, 0.5
-    stage.MIN_BYTES_BETWEEN_CHECKPOINTS = 20_000
+    faust_app.SESSION_TIMEOUT_S, scorer.SAVE_AFTER_S, scorer.SAVE_ALL_IN_S = SESSION_TIMEOUT_S, 2, 0.5
+    matcher.MIN_BYTES_BETWEEN_CHECKPOINTS = 20_000
 
 
 def _saves_singly():
     """Each poll saves one operation and then commits, so that the commit can lie between two."""
-    from periop.streams import agent, scorer
+    from periop.streams.kafka import agent
+    from periop.streams.stages import scorer
 
     _hurried()
     scorer.SAVE_AFTER_S, scorer.SAVE_ALL_IN_S, scorer.SAVES_AT_ONCE, agent.COMMIT_EVERY_S = 0, 0.001, 1, 0
 
 
 def _acks_early():
-    from periop.streams.agent import Agent
+    from periop.streams.kafka.agent import Agent
 
     async def next_records(self, tp, position, fetch, real=Agent._next_records):
         records, position = await real(self, tp, position, fetch)
@@ -130,7 +138,7 @@ def _ignores_repeats():
 
 
 def _trips_on_data():
-    from periop.streams import sequencer
+    from periop.streams.stages import sequencer
 
     _hurried()
     sequencer.read_facts = lambda records, *_: {}[records[0].value]

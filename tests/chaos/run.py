@@ -10,18 +10,18 @@ from contextlib import ExitStack, contextmanager
 from confluent_kafka.admin import AdminClient, AlterConfigOpType, ConfigEntry, ConfigResource
 from msgspec.structs import replace
 
-from periop.app.connections import RegistrySettings
+from periop.app.service.connections import RegistrySettings
 from periop.evaluation.replay.source import Source
 from periop.evaluation.replay.verify import verify
 from periop.models.bundle import Bundle
 from periop.storage.archive import Archive
 from periop.storage.database import connect, insert_new
 from periop.storage.tables import metadata
-from periop.streams.admin import create_topics
-from periop.streams.cluster import Cluster
-from services.kafka import Kafka
-from services.postgres import new_database
-from services.registry import Gate
+from periop.streams.kafka.admin import create_topics
+from periop.streams.kafka.cluster import Cluster
+from support.services.kafka import Kafka
+from support.services.postgres import new_database
+from support.services.registry import Gate
 
 from . import checker
 from .faults import FAULTS, wait_until_in_sync

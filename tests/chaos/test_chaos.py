@@ -4,7 +4,7 @@ import pytest
 
 from chaos.campaign import main
 from chaos.run import Run
-from services import Unavailable
+from support.services import Unavailable
 
 SHORT = (
     "kill sequencer amid journal", "join or leave", "pause scorer before changelog", "kill a broker",

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 from scipy.stats import t, ttest_1samp
 
-from made_up_cohort import QUICK, cohort
 from periop.evaluation.studies import doseformer as paper
+from support.made_up_cohort import QUICK, cohort
 
 
 def by_model(table):

@@ -15,14 +15,14 @@ from typer.testing import CliRunner
 from periop.app.cli import app
 from periop.evaluation.drift import drift, spread_files
 from periop.evaluation.report.burden import Budget
-from periop.evaluation.report.inside_doseformer import interval_shares
 from periop.feeds.archiving import archive_recordings
 from periop.feeds.simulator.suite import Suite
+from periop.models.doseformer.figures import interval_shares
 from periop.models.inputs import Factor, InputSpec
 from periop.schemas.record import InvalidInput, as_datetime
 from periop.storage.archive import Archive
-from periop.streams.wall_clock import wall_clock
-from theatre import KEY
+from periop.streams.kafka.wall_clock import wall_clock
+from support.theatre import KEY
 
 TRAINED, UNSEEN = 140, 110
 MARKUP = "<script>trees $x_{$"

@@ -3,9 +3,9 @@ import pytest
 from periop.evaluation.labels import LabelRule, archive_labels, label
 from periop.schemas import his
 from periop.storage.archive import Archive
-from periop.storage.writes import Batch
 from periop.streams.engine.chart import standing
-from theatre import event, facts, minute, numbered, step
+from support.archives import store
+from support.theatre import event, facts, minute, numbered, step
 
 DAY = 1_440
 OPERATION = [step("IN_ROOM", 0), step("AWAKE", 60)]
@@ -61,7 +61,7 @@ def labels_of(tmp_path):
         for name, (patient, day, *later) in operations.items():
             events = [(his.Milestone(his.Step.IN_ROOM), day), *later]
             entry = facts(*(event(body, at * DAY, operation=name, patient_id=patient) for body, at in events))
-            archive.write(Batch().extend(numbered([entry])))
+            store(archive, numbered([entry]))
         rows = [row for row in archive.operations() if row.operation_id in (chosen or operations)]
         return archive_labels(archive, rows, outcome)
 

@@ -13,17 +13,17 @@ import pytest
 from typer.testing import CliRunner
 
 from periop.app.cli import app
-from periop.app.training_data import read_config
+from periop.app.commands.flags.training_data import read_config
 from periop.feeds.archiving import archive_recordings
 from periop.feeds.simulator.suite import Suite
 from periop.models.bundle import Bundle
 from periop.schemas.his import Death
 from periop.schemas.outputs import GraphNode
 from periop.storage.archive import Archive
-from periop.storage.writes import Batch
 from periop.streams.engine import Engine
-from periop.streams.wall_clock import wall_clock
-from theatre import KEY
+from periop.streams.kafka.wall_clock import wall_clock
+from support.archives import store
+from support.theatre import KEY
 
 ROOT = Path(__file__).parents[2]
 ASA = ("I", "II", "III", "IV-V")
@@ -115,7 +115,7 @@ def test_each_way_to_replay_scores_the_operations(first_run):
     url = "sqlite:///test.db"
     archive, engine = Archive.open(url), Engine([Bundle.read("shipped:pain").model()])
     for journal in archive.journals([row.operation_id for row in archive.operations()[:5]]):
-        archive.write(Batch().extend([], [e for e in engine.fold(journal) if not isinstance(e, GraphNode)]))
+        store(archive, [], [e for e in engine.fold(journal) if not isinstance(e, GraphNode)])
     Path("stricter.toml").write_text("[outcomes.pain]\nthreshold = 0.99")
     verified, tried, stricter = run(re.sub(".*--publish.*", "", block("replay.md", "sh", "--verify")), url)
     assert verified.startswith("5 operations replayed") and " 0 mismatched" in verified

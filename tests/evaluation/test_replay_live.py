@@ -16,8 +16,8 @@ from periop.schemas.outputs import RiskEvent
 from periop.schemas.vitals import VitalsSample
 from periop.storage import tables
 from periop.storage.archive import Archive
-from periop.streams.wall_clock import wall_clock
-from services.workers import PERIOP, WorkerProcess, environment, publish, total_lag
+from periop.streams.kafka.wall_clock import wall_clock
+from support.services.workers import PERIOP, WorkerProcess, environment, publish, total_lag
 
 OPERATIONS = int(os.environ.get("PERIOP_TEST_OPERATIONS", 12))
 PATIENCE_S = 300 + OPERATIONS

@@ -15,14 +15,14 @@ from periop.schemas.journal import Span
 from periop.schemas.record import InvalidInput
 from periop.schemas.vitals import CHANNELS
 from periop.storage.archive import Archive
-from periop.storage.writes import Batch
-from periop.streams.admin import admin_client
-from periop.streams.cluster import Cluster
 from periop.streams.engine import Engine
+from periop.streams.kafka.admin import admin_client
+from periop.streams.kafka.cluster import Cluster
+from periop.streams.kafka.wall_clock import wall_clock
 from periop.streams.packing import Recording
-from periop.streams.wall_clock import wall_clock
-from services.workers import read_topic
-from theatre import KEY, Probe, facts, minute, numbered, risks, step, vitals
+from support.archives import store
+from support.services.workers import read_topic
+from support.theatre import KEY, Probe, facts, minute, numbered, risks, step, vitals
 
 
 @pytest.fixture
@@ -69,7 +69,7 @@ def test_late_inputs_stay_late_and_replaced_samples_stay_away(archive, cluster):
         facts(step("IN_ROOM", 0)),
         vitals(1, 2, 60, replaces=Span(minute(1), minute(2)), heart_rate=90),
     ]
-    archive.write(Batch().extend(numbered(entries)))
+    store(archive, numbered(entries))
     done, samples, (entered,) = sent(archive, cluster, float("inf"))
     assert [(s.observed_at - done.shift_ms, s.heart_rate, s.other) for s in samples] == [
         (minute(0), 60, None),
@@ -82,7 +82,7 @@ def test_late_inputs_stay_late_and_replaced_samples_stay_away(archive, cluster):
 
 
 def test_new_topics_are_not_written_to_before_they_have_leaders(archive, broker, caplog):
-    archive.write(Batch().extend(numbered([facts(step("IN_ROOM", 0)), vitals(0, 2, 60, heart_rate=60)])))
+    store(archive, numbered([facts(step("IN_ROOM", 0)), vitals(0, 2, 60, heart_rate=60)]))
     fresh = Cluster(broker, f"test-{uuid.uuid4().hex[:8]}")
 
     async def publish_and_delete():

@@ -11,10 +11,11 @@ from periop.evaluation.replay.source import Source
 from periop.schemas import his, wire
 from periop.schemas.outputs import AlertEvent, Notice, RiskEvent
 from periop.storage.archive import Archive
-from periop.storage.writes import Batch, table_for
+from periop.storage.writes import table_for
 from periop.streams.engine import AlertPolicy, AlertRule, Engine
 from periop.streams.engine.operation import Operation
-from theatre import HeartRate, Probe, clock, event, facts, numbered, only, step, vitals
+from support.archives import store
+from support.theatre import HeartRate, Probe, clock, event, facts, numbered, only, step, vitals
 
 OLD, NEW, THIRD = HeartRate(name="old"), Probe(name="new"), Probe(name="third")
 
@@ -57,7 +58,7 @@ def check(tmp_path, monkeypatch):
     def check(entries, outputs, models=(OLD, NEW, THIRD), change=None):
         url = f"sqlite:///{tmp_path}/archive.db"
         archive = Archive.open(url, create=True)
-        archive.write(Batch().extend(entries, outputs))
+        store(archive, entries, outputs)
         if change:
             table = table_for(change)
             with archive.engine.begin() as connection:

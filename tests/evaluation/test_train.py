@@ -12,7 +12,7 @@ from scipy.special import expit
 from typer.testing import CliRunner
 
 from periop.app.cli import app
-from periop.app.training_data import read_config
+from periop.app.commands.flags.training_data import read_config
 from periop.evaluation.studies.reference_scores import CARES, SORT
 from periop.evaluation.table_set import score_table
 from periop.evaluation.training_config import TrainingConfig
@@ -29,7 +29,7 @@ from periop.schemas.record import InvalidInput
 from periop.storage.archive import Archive
 from periop.storage.pins import key_pin
 from periop.streams.engine import Engine
-from theatre import KEY, event, facts, numbered, risks
+from support.theatre import KEY, event, facts, numbered, risks
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 NOW = 2**41

@@ -17,7 +17,7 @@ from periop.schemas.record import InvalidInput, instant
 from periop.storage.archive import Archive
 from periop.storage.erasure import bar, delete_operations
 from periop.streams.engine.chart import Chart, standing
-from theatre import KEY
+from support.theatre import KEY
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "csv"
 NOW = instant(datetime(2025, 1, 1, tzinfo=UTC))

@@ -16,9 +16,9 @@ from periop.schemas import his
 from periop.schemas.journal import Span
 from periop.schemas.record import DAY
 from periop.storage.archive import Archive
-from periop.storage.writes import Batch
 from periop.streams.engine import Engine
-from theatre import KEY, T0, Probe, clock, event, facts, minute, numbered, risks, step, vitals
+from support.archives import store
+from support.theatre import KEY, T0, Probe, clock, event, facts, minute, numbered, risks, step, vitals
 
 FORMULA = '=HYPERLINK("x")\n-1'
 
@@ -61,11 +61,11 @@ def scores(journal):
 
 @pytest.fixture(scope="module")
 def archive(tmp_path_factory):
-    path, batch = tmp_path_factory.mktemp("export") / "archive.db", Batch()
+    path = tmp_path_factory.mktemp("export") / "archive.db"
+    opened = Archive.open(f"sqlite:///{path}", create=True)
     suite = Suite(6, sample_period_s=30, correction_share=0.3)
     for journal in (*awkward(), *(r.journal("simulator", KEY, T0) for r in suite.recordings())):
-        batch.extend(journal, Engine([Probe()]).fold(journal))
-    Archive.open(f"sqlite:///{path}", create=True).write(batch)
+        store(opened, journal, Engine([Probe()]).fold(journal))
     return path
 
 
@@ -113,7 +113,7 @@ def test_the_day_of_a_bulk_load_does_not_give_the_shift_away(tmp_path):
     loaded = [
         replace(entry, received_at=T0 + 900 * DAY) for entry in (facts(step("IN_ROOM", 0)), vitals(0, 9))
     ]
-    Archive.open(f"sqlite:///{tmp_path}/a.db", create=True).write(Batch().extend(numbered(loaded)))
+    store(Archive.open(f"sqlite:///{tmp_path}/a.db", create=True), numbered(loaded))
     periop(tmp_path / "a.db", "export", tmp_path / "out")
     periop(tmp_path / "b.db", "import", "export", tmp_path / "out")
     ((_, (_, entry)),) = journals(tmp_path / "b.db")

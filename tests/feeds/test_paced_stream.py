@@ -8,9 +8,10 @@ from periop.feeds.simulator import Suite
 from periop.feeds.stream import Timed, merged, paced, parse_speed, publish_recordings
 from periop.schemas.record import InvalidInput
 from periop.schemas.vitals import VitalsSample
-from periop.streams.admin import lag, reader
-from periop.streams.cluster import Cluster
-from periop.streams.wall_clock import wall_clock
+from periop.streams.kafka.admin import reader
+from periop.streams.kafka.cluster import Cluster
+from periop.streams.kafka.wall_clock import wall_clock
+from support.services.workers import lag
 
 SUITE = Suite(12, theatres=2, sample_period_s=60, correction_share=0.5)
 

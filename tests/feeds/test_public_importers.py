@@ -14,7 +14,7 @@ from periop.feeds.importers.vital import read_vital
 from periop.feeds.importers.vitaldb import read_vitaldb, recording_start
 from periop.schemas.record import HOUR, MINUTE, InvalidInput, instant
 from periop.streams.engine.chart import FOLLOW_UP, Chart, Course, standing
-from theatre import KEY
+from support.theatre import KEY
 
 NOW = instant(datetime(2025, 1, 1, tzinfo=UTC))
 RECORD = """Time,Parameter,Value

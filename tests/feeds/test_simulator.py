@@ -15,7 +15,7 @@ from periop.schemas.his import Step
 from periop.schemas.record import DAY, MINUTE, InvalidInput
 from periop.storage.archive import Archive
 from periop.streams.engine.chart import Chart, standing
-from theatre import KEY, T0
+from support.theatre import KEY, T0
 
 
 def content(operation):

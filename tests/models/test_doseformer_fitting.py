@@ -3,11 +3,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from made_up_cohort import QUICK, bundle_of, cohort
 from periop.models.doseformer import fit, refit
 from periop.models.doseformer.features import Scale
 from periop.models.metrics import auroc, observed_to_expected
 from periop.schemas.record import InvalidInput
+from support.made_up_cohort import QUICK, bundle_of, cohort
 
 TRAIN, TEST = cohort(400), cohort(400, seed=1)
 

@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 import torch
 
-from made_up_cohort import QUICK, bundle_of, cohort
 from periop.feeds.simulator import Suite
 from periop.models.bundle import Bundle
 from periop.models.doseformer import fit
@@ -15,7 +14,8 @@ from periop.models.model import GraphModel
 from periop.schemas.outputs import GraphNode
 from periop.schemas.record import MINUTE, InvalidInput
 from periop.streams.engine import Engine
-from theatre import KEY, T0, only, risks
+from support.made_up_cohort import QUICK, bundle_of, cohort
+from support.theatre import KEY, T0, only, risks
 
 OTHERS = cohort(12, seed=1)
 EVERYTHING = {"members": 2, "shape": {**QUICK["shape"], "shortcut": True, "neighbour_outcomes": True}}

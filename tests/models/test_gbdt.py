@@ -18,8 +18,8 @@ from periop.models.gbdt.trees import Paths, interactions
 from periop.models.inputs import Factor, Inputs, InputSpec
 from periop.models.metrics import auroc
 from periop.schemas.outputs import Provenance
-from periop.schemas.phases import Phase
 from periop.schemas.record import InvalidInput
+from periop.schemas.timeline import Phase
 
 SPEC = InputSpec(
     (Factor("asa"), Factor("has:stroke"), Factor("lab:albumin"), Factor("age_years"), Factor("measure:same")),

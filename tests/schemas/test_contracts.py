@@ -6,11 +6,11 @@ from itertools import permutations
 import avro.schema
 import pytest
 from avro.compatibility import ReaderWriterCompatibilityChecker, SchemaCompatibilityType
-from writing import Written
 
 from periop.schemas import his, wire
 from periop.schemas.avsc import CONTRACTS, FOLDER, avro_schema, current_file
 from periop.schemas.writers import reading_for
+from support.writing import Written
 
 RELEASED = {
     "AlertEvent.v1": "54cbfd5daaa74266",

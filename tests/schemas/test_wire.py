@@ -4,13 +4,12 @@ import json
 import subprocess
 import sys
 from datetime import date
+from pathlib import Path
 
 import msgspec
 import pytest
-import writing
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from writing import FORGED, Written
 
 from periop.schemas import his, wire
 from periop.schemas.avsc import avro_schema
@@ -20,7 +19,9 @@ from periop.schemas.record import InvalidInput
 from periop.schemas.units import ANALYTES
 from periop.schemas.vitals import CHANNELS, VitalsSample
 from periop.streams.matching.refusals import refused_fact
-from theatre import KEY, T0
+from support import writing
+from support.theatre import KEY, T0
+from support.writing import FORGED, Written
 
 longs, texts = st.integers(-(2**63), 2**63 - 1), st.text(max_size=12)
 singles, doubles = st.floats(width=32, allow_nan=False), st.floats(allow_nan=False) | st.floats(0, 200)
@@ -174,7 +175,12 @@ def test_a_forged_length_is_refused(kind):
 
 def test_no_damaged_record_crashes_hangs_or_vanishes():
     count = 100_000
-    run = subprocess.run([sys.executable, writing.__file__, str(count)], capture_output=True, text=True)
+    run = subprocess.run(
+        [sys.executable, "-m", writing.__name__, str(count)],
+        cwd=Path(__file__).parents[1],
+        capture_output=True,
+        text=True,
+    )
     assert run.returncode == 0, run.stderr
     fates = json.loads(run.stdout)["fates"]
     assert "LOST" not in fates and sum(fates.values()) == count

@@ -4,8 +4,8 @@ from sqlalchemy import select
 from periop.schemas import his
 from periop.storage import tables
 from periop.storage.archive import Archive
-from periop.storage.writes import Batch
-from theatre import event, facts, numbered, step
+from support.archives import store
+from support.theatre import event, facts, numbered, step
 
 PLANNED, MOVED = (event(his.Booking(location=room), at) for room, at in (("or1", -9), ("or2", -5)))
 
@@ -21,10 +21,10 @@ PLANNED, MOVED = (event(his.Booking(location=room), at) for room, at in (("or1",
     ],
 )
 def test_the_location_is_the_room_entered_or_else_the_latest_plan(tmp_path, events, location, batch_size):
-    engine = Archive.open(f"sqlite:///{tmp_path}/archive.db", create=True).engine
+    archive = Archive.open(f"sqlite:///{tmp_path}/archive.db", create=True)
     journal = numbered(map(facts, events))
-    with engine.begin() as connection:
-        for first in range(0, len(journal), batch_size):
-            Batch().extend(journal[first : first + batch_size]).write(connection)
+    for first in range(0, len(journal), batch_size):
+        store(archive, journal[first : first + batch_size])
+    with archive.engine.connect() as connection:
         assert connection.scalar(select(tables.operations.c.location)) == location
-    engine.dispose()
+    archive.engine.dispose()

@@ -5,9 +5,9 @@ from periop.schemas import his
 from periop.schemas.outputs import RiskEvent
 from periop.storage import tables
 from periop.storage.archive import Archive, OperationRow, Selection
-from periop.storage.writes import Batch
 from periop.streams.engine import Engine
-from theatre import Probe, event, facts, minute, numbered, risks, step, vitals
+from support.archives import store
+from support.theatre import Probe, event, facts, minute, numbered, risks, step, vitals
 
 JOURNAL = numbered(
     [
@@ -28,14 +28,14 @@ def archive(request, tmp_path):
 
 
 def test_what_is_written_reads_back_once_however_often_it_comes(archive):
-    archive.write(Batch().extend(JOURNAL[:2], OUTPUTS[:3]))
-    archive.write(Batch().extend(JOURNAL * 2, OUTPUTS * 2))
+    store(archive, JOURNAL[:2], OUTPUTS[:3])
+    store(archive, JOURNAL * 2, OUTPUTS * 2)
     assert list(archive.journals(["op"])) == [JOURNAL]
     assert archive.events(tables.pain_risk, RiskEvent, ["op"]) == risks(OUTPUTS)
 
 
 def test_sql_users_see_each_event_in_columns(archive):
-    archive.write(Batch().extend(JOURNAL, OUTPUTS))
+    store(archive, JOURNAL, OUTPUTS)
     column = tables.pain_risk.c
     query = select(column.event_time, column.probability, column.reason).order_by(column.sequence)
     with archive.engine.connect() as connection:
@@ -46,7 +46,7 @@ def test_sql_users_see_each_event_in_columns(archive):
 
 def test_operations_are_selected_by_where_and_when_they_took_place(archive):
     for journalled in JOURNAL:
-        archive.write(Batch().extend([journalled]))
+        store(archive, [journalled])
     row = OperationRow("op", "p", "OR 2", "Robert'); DROP TABLE journal;--", minute(0))
     assert archive.operations(Selection(since=minute(0), locations=["or 2"])) == [row]
     assert archive.operations(Selection(until=minute(0))) == []

@@ -14,12 +14,25 @@ from periop.app.settings import read_toml
 from periop.schemas import his, internal
 from periop.schemas.journal import JournalEntry, Span
 from periop.schemas.outputs import MONITOR, AlertCause, AlertEvent, AlertState, NoScore, Provenance, Trigger
-from periop.schemas.phases import Phase
 from periop.schemas.record import HOUR, SECOND, InvalidInput
-from periop.streams.cluster import Topics
+from periop.schemas.timeline import Phase
 from periop.streams.engine import AlertPolicy, AlertRule, Engine
 from periop.streams.engine.operation import Operation
-from theatre import FACTS, HeartRate, Probe, clock, event, facts, minute, numbered, only, risks, step, vitals
+from periop.streams.kafka.cluster import Topics
+from support.theatre import (
+    FACTS,
+    HeartRate,
+    Probe,
+    clock,
+    event,
+    facts,
+    minute,
+    numbered,
+    only,
+    risks,
+    step,
+    vitals,
+)
 
 LOW, BAND, HIGH, VERY_HIGH = 60, 90, 120, 180
 """Heart rates, which `HeartRate` reads as 30%, 45%, 60% and 90% against a threshold of 50%."""

@@ -17,11 +17,11 @@ from periop.schemas.outputs import AlertEvent, RiskEvent
 from periop.schemas.record import HOUR, InvalidInput
 from periop.schemas.registry import Registry
 from periop.streams.client import subscribe
+from periop.streams.kafka.wall_clock import wall_clock
 from periop.streams.publisher import Message
-from periop.streams.wall_clock import wall_clock
-from services import wait_until
-from services.published import alert, announce, score
-from services.workers import environment
+from support.services import wait_until
+from support.services.published import alert, announce, score
+from support.services.workers import environment
 
 KILLABLE = """
 import asyncio, sys

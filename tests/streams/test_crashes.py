@@ -11,11 +11,11 @@ from periop.schemas.checks import MAX_EXTRA_CHANNELS
 from periop.schemas.journal import JournalEntry, Samples
 from periop.schemas.outputs import AlertEvent, Notice, RiskEvent, Unused
 from periop.schemas.record import DAY
-from periop.streams.admission import without_room
 from periop.streams.engine import AlertPolicy, AlertRule, Engine
 from periop.streams.engine.operation import Operation
 from periop.streams.publisher import MAX_RECORD_BYTES
-from theatre import KEY, Probe, clock, event, facts, minute, numbered, only, step, vitals
+from periop.streams.stages.admission import without_room
+from support.theatre import KEY, Probe, clock, event, facts, minute, numbered, only, step, vitals
 
 
 def test_a_crash_at_any_journal_position_changes_nothing():

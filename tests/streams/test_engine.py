@@ -7,12 +7,25 @@ from periop.schemas import his
 from periop.schemas.checks import checked
 from periop.schemas.journal import Span
 from periop.schemas.outputs import AlertCause, AlertEvent, NoScore, Notice, SetupEvent, Trigger, Unused
-from periop.schemas.phases import Phase
 from periop.schemas.record import InvalidInput
+from periop.schemas.timeline import Phase
 from periop.streams.engine import Engine, EngineSettings
 from periop.streams.engine.chart import Chart
 from periop.streams.engine.operation import Operation
-from theatre import FACTS, KEY, Probe, clock, event, facts, minute, numbered, only, risks, step, vitals
+from support.theatre import (
+    FACTS,
+    KEY,
+    Probe,
+    clock,
+    event,
+    facts,
+    minute,
+    numbered,
+    only,
+    risks,
+    step,
+    vitals,
+)
 
 NAN = np.nan
 

@@ -15,7 +15,7 @@ from aiokafka.record.default_records import DefaultRecordBatchBuilder
 from aiokafka.record.memory_records import MemoryRecords
 from faust.transport.drivers import aiokafka as driver
 
-from periop.streams import fetch_hooks
+from periop.streams.kafka.hooks import fetching
 
 
 @pytest.mark.parametrize(
@@ -51,7 +51,7 @@ def test_private_hooks_are_where_we_expect(caller, uses):
 
 
 def test_our_record_has_the_fields_of_aiokafkas():
-    assert fetch_hooks._Record.__struct_fields__ == tuple(ConsumerRecord.__dataclass_fields__)
+    assert fetching._Record.__struct_fields__ == tuple(ConsumerRecord.__dataclass_fields__)
     assert "return ConsumerRecord(" in inspect.getsource(fetcher.PartitionRecords)
 
 
@@ -75,9 +75,9 @@ def drained(kind, data, position):
 def test_a_fetch_drains_as_it_does_in_aiokafka(position):
     async def both():
         data = batch(10, [b"a", None, b""]) + batch(20, [b"b", b"c"]) + batch(22, [b"cut short"])[:-3]
-        ours, theirs = (drained(kind, data, position) for kind in fetch_hooks._FetchResult.__mro__[:2])
+        ours, theirs = (drained(kind, data, position) for kind in fetching._FetchResult.__mro__[:2])
         assert ours == theirs and ours[1] == 22
         with pytest.raises(CorruptRecordException):
-            drained(fetch_hooks._FetchResult, batch(13, [b"value"]).replace(b"value", b"vAlue"), position)
+            drained(fetching._FetchResult, batch(13, [b"value"]).replace(b"value", b"vAlue"), position)
 
     asyncio.run(both())

@@ -29,10 +29,10 @@ from periop.schemas.vitals import VitalsSample
 from periop.storage import tables
 from periop.storage.archive import Archive
 from periop.streams.publisher import Message
-from services import Unavailable
-from services.registry import HOME, Apicurio, Gate
-from services.workers import PERIOP, WorkerProcess, environment, publish, read_topic, total_lag
-from theatre import minute
+from support.services import Unavailable
+from support.services.registry import HOME, Apicurio, Gate
+from support.services.workers import PERIOP, WorkerProcess, environment, publish, read_topic, total_lag
+from support.theatre import minute
 
 THEIR_SAMPLE = {
     "type": "record",

@@ -12,7 +12,7 @@ from periop.streams.engine import Engine
 from periop.streams.engine.medians import grouped_medians
 from periop.streams.engine.operation import Operation
 from periop.streams.packing import Recording
-from theatre import FACTS, Probe, clock, event, facts, minute, numbered, only, risks, step
+from support.theatre import FACTS, Probe, clock, event, facts, minute, numbered, only, risks, step
 
 seeds = st.integers(0, 2**32)
 

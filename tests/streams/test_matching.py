@@ -13,8 +13,8 @@ from periop.schemas.checks import checked, pseudonym
 from periop.schemas.record import DAY, HOUR, MINUTE
 from periop.schemas.vitals import VitalsSample
 from periop.streams.matching import Matcher, MatchingSettings
-from theatre import KEY, event, minute
-from ward import Ward, monitor, of_patient, simulated, step
+from support.theatre import KEY, event, minute
+from support.ward import Ward, monitor, of_patient, simulated, step
 
 
 def span(from_min, to_min):

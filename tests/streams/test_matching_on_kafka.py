@@ -10,8 +10,8 @@ from periop.schemas.dead_letters import DeadLetter
 from periop.schemas.journal import JournalEntry, Journalled
 from periop.schemas.vitals import VitalsSample
 from periop.streams.publisher import Message
-from services.workers import WorkerProcess, publish, read_topic, total_lag
-from ward import Ward, monitor, simulated, step
+from support.services.workers import WorkerProcess, publish, read_topic, total_lag
+from support.ward import Ward, monitor, simulated, step
 
 STAGES = ["sequencer", "matcher"]
 

@@ -4,7 +4,7 @@ import pytest
 from confluent_kafka import Producer
 
 from periop.streams.publisher import FEW, MESSAGES_PER_TURN, Message
-from services.workers import publish, read_topic
+from support.services.workers import publish, read_topic
 
 
 @pytest.mark.parametrize("count", [FEW, MESSAGES_PER_TURN + FEW])

@@ -22,13 +22,13 @@ from periop.schemas.outputs import Notice, Unused
 from periop.schemas.record import DAY
 from periop.storage import tables
 from periop.storage.archive import Archive
-from periop.streams.admin import create_topics, reader
-from periop.streams.cluster import Cluster
+from periop.streams.kafka.admin import create_topics, reader
+from periop.streams.kafka.cluster import Cluster
+from periop.streams.kafka.wall_clock import wall_clock
 from periop.streams.publisher import Message
-from periop.streams.wall_clock import wall_clock
-from services.postgres import new_database
-from services.workers import administer, command, publish, read_topic, recreate
-from theatre import KEY, clock, facts, minute, step, vitals
+from support.services.postgres import new_database
+from support.services.workers import administer, command, publish, read_topic, recreate
+from support.theatre import KEY, clock, facts, minute, step, vitals
 
 BOTH = ["--model", "shipped:pain", "--model", "shipped:death-30d"]
 SURGICAL = ["--model", "shipped:death-30d"]

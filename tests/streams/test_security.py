@@ -10,10 +10,10 @@ from aiokafka.errors import KafkaError
 
 from periop.app.settings import Settings
 from periop.schemas.record import InvalidInput
-from periop.streams.admin import admin_client
-from services import Unavailable
-from services.kafka import SecureKafka
-from services.workers import PERIOP, WorkerProcess, environment, read_topic
+from periop.streams.kafka.admin import admin_client
+from support.services import Unavailable
+from support.services.kafka import SecureKafka
+from support.services.workers import PERIOP, WorkerProcess, environment, read_topic
 
 
 @pytest.fixture(scope="module")

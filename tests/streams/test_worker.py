@@ -15,13 +15,13 @@ from periop.schemas.vitals import VitalsSample
 from periop.storage import tables
 from periop.storage.archive import Archive
 from periop.streams.engine import Engine, EngineSettings
+from periop.streams.kafka.wall_clock import wall_clock
 from periop.streams.publisher import Message
-from periop.streams.scorer import STEPS_PER_TURN
-from periop.streams.wall_clock import wall_clock
+from periop.streams.stages.scorer import STEPS_PER_TURN
 from periop.streams.worker import Scoring, Worker
-from services import wait_until
-from services.workers import publish, read_topic, total_lag
-from theatre import KEY, Probe, event, minute, risks
+from support.services import wait_until
+from support.services.workers import publish, read_topic, total_lag
+from support.theatre import KEY, Probe, event, minute, risks
 
 
 class ProbeScoring(Scoring):

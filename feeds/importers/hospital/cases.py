@@ -12,7 +12,7 @@ from ....schemas.checks import check_id
 from ....schemas.record import DAY, HOUR, MINUTE, SECOND, InvalidInput
 from ....schemas.units import plain_name
 from ....streams.packing import Recording
-from ...answers import ASA_CLASSES, GRADES
+from ...clinical_spellings import ASA_CLASSES, GRADES
 from ..intake import Draft, Place
 from .mapping import BOOKING_TEXTS, MEASURES, STEPS
 from .sheet import Sheet

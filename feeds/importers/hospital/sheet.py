@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from ....models.inputs import Floats
 from ....schemas.checks import EARLIEST, MAX_CLOCK_LEAD
 from ....schemas.record import InvalidInput
-from ...answers import YES_OR_NO
+from ...clinical_spellings import YES_OR_NO
 from ...measures import in_standard_unit
 from ...tabular import Column, read_table
 from ...tabular.cells import name_key

@@ -15,10 +15,10 @@ from bytewax.run import cli_main
 
 from periop.schemas import wire
 from periop.streams.engine.operation import Operation
-from periop.streams.intake import read_vitals
 from periop.streams.packing import interleave
-from periop.streams.scorer import SAVE_AFTER_S
-from periop.streams.sequencer import RECORDS_PER_TURN, by_owner
+from periop.streams.stages.intake import read_vitals
+from periop.streams.stages.scorer import SAVE_AFTER_S
+from periop.streams.stages.sequencer import RECORDS_PER_TURN, by_owner
 
 from . import job
 

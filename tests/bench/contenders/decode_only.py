@@ -7,13 +7,15 @@ import uvloop
 from periop.schemas import wire
 from periop.schemas.columns import decode_columns
 from periop.schemas.vitals import VitalsSample
-from periop.streams import fetch_hooks  # noqa: F401 (for its cheaper records)
-from periop.streams.admin import partitions_of, reader
+from periop.streams.kafka.admin import reader
+from periop.streams.kafka.hooks.fetching import install_fast_fetching
+from periop.streams.kafka.hooks.metadata import partitions_of
 
 from . import job
 
 
 async def main():
+    install_fast_fetching()
     cluster = job.cluster()
     async with reader(cluster) as consumer:
         consumer.assign(partitions := await partitions_of(consumer, [cluster.topics.vitals]))

@@ -18,9 +18,9 @@ from periop.schemas.his import HisEvent
 from periop.schemas.journal import Fact, JournalEntry, Journalled, Samples
 from periop.schemas.outputs import AlertEvent, RiskEvent
 from periop.schemas.vitals import CHANNELS
-from periop.streams.cluster import Cluster
 from periop.streams.engine import Engine
 from periop.streams.engine.operation import Operation
+from periop.streams.kafka.cluster import Cluster
 
 BUNDLES = "shipped:pain", "shipped:death-30d"
 KEY = b"a key for the benchmark"
@@ -94,7 +94,7 @@ class PerMessage:
         return []
 
     def _next_score_at(self, operation):
-        reach, horizon = operation.monitor.reach, operation.horizons["pain"]
+        reach, horizon = operation.monitor.latest_sample_at, operation.horizons["pain"]
         closes = operation.bin_start(reach, BIN_MS) + BIN_MS
         return min(closes, horizon) if reach < horizon else closes
 

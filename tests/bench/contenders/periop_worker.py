@@ -2,7 +2,7 @@
 
 import uvloop
 
-from periop.app.serve import stop_on_signals
+from periop.app.service.serve import stop_on_signals
 from periop.streams.worker import Scoring, Worker
 
 from . import job

@@ -4,7 +4,8 @@ import asyncio
 
 import uvloop
 
-from periop.streams.admin import partitions_of, reader
+from periop.streams.kafka.admin import reader
+from periop.streams.kafka.hooks.metadata import partitions_of
 from periop.streams.publisher import Message, Publisher
 
 from . import job

@@ -4,12 +4,12 @@ from itertools import permutations
 
 import pytest
 
-from hospital import NOW, PID, at, channels, cuff, heart_rate, message, obx, oru, read, reasons, siu
 from periop.feeds.hl7.site import Site
 from periop.schemas import his
 from periop.schemas.checks import checked
 from periop.schemas.record import InvalidInput
 from periop.streams.engine.chart import Chart, Course, standing
+from support.hospital import NOW, PID, at, channels, cuff, heart_rate, message, obx, oru, read, reasons, siu
 
 
 def values(*rows, sender="APP", **site):

@@ -9,8 +9,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from hospital import cuff, heart_rate, listener, obx, oru, read, siu
-from periop.feeds.hl7.speaker import Speaker, hospital_stream
+from periop.feeds.hl7.simulated_messages import Speaker, hospital_stream
 from periop.feeds.simulator import Suite
 from periop.models.bundle import Bundle
 from periop.schemas import internal, wire
@@ -21,10 +20,11 @@ from periop.schemas.record import HOUR
 from periop.streams.engine import Engine
 from periop.streams.engine.artefacts import plausible
 from periop.streams.engine.chart import Chart, Course, standing
+from periop.streams.kafka.wall_clock import wall_clock
 from periop.streams.publisher import Message
-from periop.streams.wall_clock import wall_clock
-from services.workers import PERIOP, WorkerProcess, publish, read_topic, total_lag
-from theatre import KEY, numbered, risks
+from support.hospital import cuff, heart_rate, listener, obx, oru, read, siu
+from support.services.workers import PERIOP, WorkerProcess, publish, read_topic, total_lag
+from support.theatre import KEY, numbered, risks
 
 THEATRES, OPERATIONS = map(int, os.environ.get("PERIOP_TEST_DAY", "3x6").split("x"))
 DAY = Suite(OPERATIONS, 1, THEATRES, sample_period_s=30, late_share=0.6, correction_share=0.25)

@@ -7,8 +7,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-from services import free_port
-from services.workers import environment
+from support.services import free_port
+from support.services.workers import environment
 
 ROOT = Path(__file__).parents[3]
 AWAIT_LISTENER = (

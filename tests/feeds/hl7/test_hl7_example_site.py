@@ -4,8 +4,8 @@ import tomllib
 from pathlib import Path
 
 from periop.feeds.hl7.convert import convert
+from periop.feeds.hl7.simulated_messages import Speaker, hospital_stream
 from periop.feeds.hl7.site import Site
-from periop.feeds.hl7.speaker import Speaker, hospital_stream
 from periop.feeds.simulator import Suite
 
 SITE = Path(__file__).parents[3] / "examples" / "site.toml"

@@ -13,18 +13,18 @@ import hl7
 import pytest
 from hl7.client import MLLPClient
 
-from hospital import cuff, heart_rate, listener, listener_process, message, obx, oru, read
-from periop.app.tls import server_tls
-from periop.feeds.hl7.listener import Door, networks
+from periop.app.service.tls import server_tls
+from periop.feeds.hl7.listener import ListenerSettings, networks
 from periop.feeds.hl7.mllp import END, framed
 from periop.schemas import wire
 from periop.schemas.dead_letters import DeadLetter
 from periop.schemas.record import InvalidInput
-from periop.streams.admin import create_topics
-from periop.streams.cluster import Cluster
-from services import free_port, wait_until
-from services.kafka import Kafka
-from services.workers import read_topic
+from periop.streams.kafka.admin import create_topics
+from periop.streams.kafka.cluster import Cluster
+from support.hospital import cuff, heart_rate, listener, listener_process, message, obx, oru, read
+from support.services import free_port, wait_until
+from support.services.kafka import Kafka
+from support.services.workers import read_topic
 
 MONITOR = oru(heart_rate(), control="M1")
 LAB = oru(obx("718-7^^LN", 13, "g/dL"), order="L1", control="L1", patient="PID|||Zoë")
@@ -147,11 +147,11 @@ def test_the_listener_may_start_before_kafka():
 
 
 @pytest.mark.parametrize(
-    ("door", "reason"),
+    ("settings", "reason"),
     [({"allow": networks(["127.0.0.2"])}, "not-allowed"), ({"max_connections": 1}, "too-many")],
 )
-def test_unwanted_connections_are_closed_unread(cluster, door, reason):
-    with listener(cluster, **door) as served, connect(served.port), connect(served.port) as second:
+def test_unwanted_connections_are_closed_unread(cluster, settings, reason):
+    with listener(cluster, **settings) as served, connect(served.port), connect(served.port) as second:
         with suppress(ConnectionError):
             second.sendall(framed(MONITOR))
         assert replies(second, 1) == []
@@ -160,9 +160,9 @@ def test_unwanted_connections_are_closed_unread(cluster, door, reason):
 
 
 def test_only_loopback_is_open_to_all():
-    assert Door().host == "127.0.0.1"
+    assert ListenerSettings().host == "127.0.0.1"
     with pytest.raises(InvalidInput, match="--allow"):
-        Door("0.0.0.0")
+        ListenerSettings("0.0.0.0")
 
 
 def test_tls_can_demand_a_certificate(cluster, tmp_path):

@@ -9,13 +9,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hospital import NOW, at, channels, cuff, heart_rate, message, obx, oru, read, reasons, siu
 from periop.feeds.hl7.convert import convert
 from periop.feeds.hl7.message import Message, Segment, escape, split_messages
 from periop.feeds.hl7.mllp import Deframer, Frame, Verdict, acknowledgement, framed
 from periop.feeds.hl7.site import Site
 from periop.schemas import wire
 from periop.schemas.record import InvalidInput
+from support.hospital import NOW, at, channels, cuff, heart_rate, message, obx, oru, read, reasons, siu
 
 CLEAN = oru(heart_rate(71), *cuff(120, 80, 93))
 EXAMPLES = Path(__file__).parents[3] / "examples" / "hl7"

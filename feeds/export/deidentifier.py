@@ -1,0 +1,76 @@
+"""New ids and dates, under a secret that is made for one export and kept nowhere."""
+
+import secrets
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from ...schemas.checks import pseudonym
+from ...schemas.his import HisEvent
+from ...schemas.journal import JournalEntry
+from ...schemas.record import DAY
+
+MAX_SHIFT_DAYS = 365
+_ID_PREFIXES = {"simulator": "sim0-", "site": "op-"}
+
+
+class Deidentifier:
+    def __init__(self) -> None:
+        self._secret = secrets.token_bytes(32)
+        self._same_as: dict[str, str] = {}
+
+    def operation_id(self, old: str, source: str) -> str:
+        """The source still shows, so that a bundle trained on simulated data goes on saying so."""
+        return f"{_ID_PREFIXES.get(source, f'{source}-')}{self._number('operation', old):020}"
+
+    def patient_id(self, old: str) -> str:
+        return f"patient-{self._number('patient', old):020}"
+
+    def join(self, one: str, other: str) -> None:
+        """Two ids of one patient, whose dates must move together. Call before any `shift`."""
+        if (one := self._root(one)) != (other := self._root(other)):
+            self._same_as[one] = other
+
+    def shift(self, patient: str) -> int:
+        """Into the past, so that nothing lands in the future; by whole days, so that no bin's edge moves."""
+        return -(1 + self._number("shift", self._root(patient)) % MAX_SHIFT_DAYS) * DAY
+
+    def events(self, entries: Sequence[JournalEntry], shift: int) -> list[tuple[int, HisEvent]]:
+        """An operation's events, each with its entry's number."""
+        events = [(number, fact.event) for number, entry in enumerate(entries) for fact in entry.facts]
+        # Ids settle the order of events at one instant, so the new ones sort as the old did.
+        new_ids = {old: f"{rank:06}" for rank, old in enumerate(sorted({e.event_id for _, e in events}))}
+        return [(number, self._event(event, new_ids[event.event_id], shift)) for number, event in events]
+
+    def _event(self, event: HisEvent, event_id: str, shift: int) -> HisEvent:
+        booking, merge = event.booking, event.merge
+        if booking and booking.scheduled_at is not None:
+            booking = replace(booking, scheduled_at=booking.scheduled_at + shift)
+        return replace(
+            event,
+            event_id=event_id,
+            patient_id=event.patient_id and self.patient_id(event.patient_id),
+            occurred_at=event.occurred_at + shift,
+            recorded_at=None if event.recorded_at is None else event.recorded_at + shift,
+            booking=booking,
+            merge=merge and replace(merge, former_patient_id=self.patient_id(merge.former_patient_id)),
+        )
+
+    def _root(self, patient: str) -> str:
+        while patient in self._same_as:
+            patient = self._same_as[patient]
+        return patient
+
+    def _number(self, purpose: str, name: str) -> int:
+        return int(pseudonym(f"{purpose} {name}", self._secret)[:16], 16)
+
+
+def arrival_lag(entries: Sequence[JournalEntry]) -> int:
+    """The least that any entry came after its content.
+
+    Operations that were loaded in bulk all arrived on one day, which would give their shifts away. Taking the
+    lag off hides that day, and the engine reads only the gaps between arrivals.
+    """
+    lags = [e.received_at - e.samples.last_at for e in entries if e.samples]
+    lags += [e.received_at - fact.event.known_at for e in entries for fact in e.facts]
+    return min(lags, default=0)

@@ -1,0 +1,110 @@
+"""The cluster's topics as they are now, each with the id that tells it from an earlier topic of its name.
+
+aiokafka stops at version 5 of Kafka's metadata request, and ids came with version 10 (Kafka 2.8).
+"""
+
+from base64 import urlsafe_b64encode
+from collections.abc import Collection, Iterable
+from struct import pack
+from typing import Any, NamedTuple
+
+from aiokafka import AIOKafkaConsumer, TopicPartition
+from aiokafka.errors import NodeNotReadyError, TopicAuthorizationFailedError, for_code
+from aiokafka.protocol.api import Request, RequestStruct, Response
+from aiokafka.protocol.types import (
+    Boolean,
+    CompactArray,
+    CompactString,
+    Int16,
+    Int32,
+    Int64,
+    Schema,
+    TaggedFields,
+)
+
+_TEXT, _NODES, _TAGS = CompactString("utf-8"), CompactArray(Int32), ("tags", TaggedFields)
+_ID = ("id_high", Int64), ("id_low", Int64)
+_BROKER = ("node", Int32), ("host", _TEXT), ("port", Int32), ("rack", _TEXT), _TAGS
+_PARTITION = (
+    ("error", Int16), ("index", Int32), ("leader", Int32), ("epoch", Int32),
+    ("replicas", _NODES), ("in_sync", _NODES), ("offline", _NODES), _TAGS,
+)  # fmt: skip
+_TOPIC = (
+    ("error", Int16), ("name", _TEXT), *_ID, ("internal", Boolean),
+    ("partitions", CompactArray(*_PARTITION)), ("operations", Int32), _TAGS,
+)  # fmt: skip
+
+
+class _Response(Response):  # type: ignore[misc]
+    API_KEY, API_VERSION = 3, 10
+    SCHEMA = Schema(
+        ("throttle", Int32), ("brokers", CompactArray(*_BROKER)), ("cluster", _TEXT), ("controller", Int32),
+        ("topics", CompactArray(*_TOPIC)), ("operations", Int32), _TAGS,
+    )  # fmt: skip
+
+
+class _Struct(RequestStruct):  # type: ignore[misc]
+    API_KEY, API_VERSION, RESPONSE_TYPE, FLEXIBLE_VERSION = 3, 10, _Response, True
+    SCHEMA = Schema(
+        ("topics", CompactArray(*_ID, ("name", _TEXT), _TAGS)),
+        ("create", Boolean), ("cluster_operations", Boolean), ("topic_operations", Boolean), _TAGS,
+    )  # fmt: skip
+
+
+class _Request(Request[_Struct]):  # type: ignore[misc]
+    API_KEY = 3
+
+    def __init__(self, topics: Collection[str]) -> None:
+        self._topics: list[Any] = [(0, 0, name, {}) for name in topics]
+
+    def build(self, request_struct_class: Any) -> Any:
+        return request_struct_class(self._topics, False, False, False, {})
+
+
+class TopicLayout(NamedTuple):
+    id: str
+    partitions: int
+    replicas: int
+    in_sync: int
+    """In its worst partition; 0 if one has no leader."""
+
+    @property
+    def identity(self) -> str:
+        return f"topic id {self.id} with {self.partitions} partition{'s' * (self.partitions > 1)}"
+
+
+class Layout(NamedTuple):
+    brokers: int
+    topics: dict[str, TopicLayout]
+    """Those that exist and that this login may see."""
+    forbidden: set[str]
+
+
+async def partitions_of(consumer: AIOKafkaConsumer, topics: Iterable[str]) -> list[TopicPartition]:
+    """The partitions that these topics have now, in order. A topic that does not exist has none."""
+    metadata = await consumer._client.fetch_all_metadata()
+    return [
+        TopicPartition(topic, partition)
+        for topic in topics
+        for partition in sorted(metadata.partitions_for_topic(topic) or ())
+    ]
+
+
+async def layout_of(consumer: AIOKafkaConsumer, topics: Collection[str]) -> Layout:
+    """Ask a broker for these topics' ids, partitions and replicas."""
+    client = consumer._client
+    if (node := client.get_random_node()) is None:
+        raise NodeNotReadyError
+    answer = await client.send(node, _Request(topics))
+    layout = Layout(len(answer.brokers), {}, set())
+    for error, name, high, low, _, partitions, *_ in answer.topics:
+        if for_code(error) is TopicAuthorizationFailedError:
+            layout.forbidden.add(name)
+        elif partitions:
+            layout.topics[name] = TopicLayout(
+                urlsafe_b64encode(pack(">qq", high, low)).decode().rstrip("="),
+                len(partitions),
+                min(len(replicas) for _, _, _, _, replicas, *_ in partitions),
+                min(len(in_sync) * (leader >= 0) for _, _, leader, _, _, in_sync, *_ in partitions),
+            )
+    return layout

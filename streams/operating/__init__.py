@@ -1,0 +1,1 @@
+"""Looking after a deployment: its health, its topics' settings and fingerprints, retries and erasure."""

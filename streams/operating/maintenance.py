@@ -1,0 +1,107 @@
+"""An operator's changes to both the archive and Kafka. Each is safe to run again if it is cut short."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from sqlalchemy import ColumnElement
+
+from ...schemas.checks import HASHED, pseudonym
+from ...schemas.record import InvalidInput
+from ...storage import erasure, tables
+from ...storage.archive import Archive, Selection
+from ...storage.letters import DeadLetterFilter, mark_retried, resendable
+from ...storage.pins import KEY, key_pin, pinned_in, refuse_changes
+from ..kafka.admin import reader
+from ..kafka.cluster import Cluster
+from ..kafka.hooks.metadata import layout_of
+from ..publisher import Message, Publisher
+from ..stages.graph import remove_operations
+from .fingerprints import present_pins
+
+_LETTERS_AT_ONCE = 1_000
+_OPERATIONS_AT_ONCE = 200
+
+
+async def retry_letters(cluster: Cluster, archive: Archive, which: DeadLetterFilter, now: int) -> int:
+    """Send refused inputs again. One that is sent twice counts once, like any repeated input.
+
+    One that fails again gets a new letter, so `which` needs an `until`.
+    """
+    await _require_its_cluster(cluster, archive)
+    inputs, sent = cluster.topics.read_by()["sequencer"], 0
+    async with Publisher.open(cluster) as publisher:
+        while letters := resendable(archive.engine, which, inputs, _LETTERS_AT_ONCE):
+            await publisher.deliver(Message(letter.topic, letter.key, letter.value) for letter in letters)
+            mark_retried(archive.engine, letters, now)
+            sent += len(letters)
+    return sent
+
+
+@dataclass(frozen=True)
+class Removal:
+    archive: Archive
+    operation_ids: Sequence[str]
+    letters: ColumnElement[bool]
+    for_good: bool
+    """The operations are never archived again."""
+
+    def count_letters(self) -> int:
+        with self.archive.engine.connect() as connection:
+            return erasure.count_letters(connection, self.letters)
+
+    async def carry_out(self, cluster: Cluster, now: int) -> int:
+        """Counts the nodes that left the graph. The rows go last, so that a second run finds the rest."""
+        engine, ids = self.archive.engine, self.operation_ids
+        live = ids and pinned_in(engine).keys() - {KEY}  # an archive of imports alone has no Kafka
+        if live:
+            await _require_its_cluster(cluster, self.archive)
+        if self.for_good:
+            with engine.begin() as connection:
+                erasure.bar(connection, ids, now)
+        nodes = await remove_operations(cluster, ids) if live else 0
+        with engine.begin() as connection:
+            erasure.delete_letters(connection, self.letters)
+        for first in range(0, len(ids), _OPERATIONS_AT_ONCE):
+            with engine.begin() as connection:
+                erasure.delete_operations(connection, ids[first : first + _OPERATIONS_AT_ONCE])
+        return nodes
+
+
+def erasure_of(
+    archive: Archive, patient_ids: Sequence[str], operation_ids: Sequence[str], key: bytes
+) -> Removal:
+    """Finding nothing is an error, so that a mistyped id cannot pass for an erasure."""
+    if patient_ids:
+        refuse_changes(pinned_in(archive.engine), key_pin(key), "the archive")
+    pseudonyms = [pseudonym(patient_id, key) for patient_id in patient_ids]
+    named = (
+        [row.operation_id for row in archive.operations(Selection(operation_ids=operation_ids))]
+        if operation_ids
+        else []
+    )
+    with archive.engine.connect() as connection:
+        ids = sorted({*named, *erasure.operations_of(connection, pseudonyms)})
+        mentions = [*patient_ids, *operation_ids, *ids, *pseudonyms, *(HASHED + name for name in pseudonyms)]
+        removal = Removal(archive, ids, erasure.letters_naming(connection, mentions), for_good=True)
+    if not (ids or removal.count_letters()):
+        raise InvalidInput(
+            "not-found", "the archive holds nothing under that id: it is mistyped, or already erased"
+        )
+    return removal
+
+
+def pruning_of(archive: Archive, operations_before: int | None, letters_before: int) -> Removal:
+    with archive.engine.connect() as connection:
+        ids = [] if operations_before is None else erasure.operations_before(connection, operations_before)
+    return Removal(archive, ids, tables.dead_letters.c.failed_at < letters_before, for_good=False)
+
+
+async def _require_its_cluster(cluster: Cluster, archive: Archive) -> None:
+    names = cluster.topics
+    async with reader(cluster) as consumer:
+        layout = await layout_of(consumer, [names.journal, names.graph])
+    if len(layout.topics) < 2:
+        raise InvalidInput(
+            "bad-setting", f"Kafka has no {names.journal} or {names.graph}: check --broker and the prefix"
+        )
+    refuse_changes(pinned_in(archive.engine), present_pins(cluster, layout, None), "the archive")

@@ -1,0 +1,1 @@
+"""The sequencer, the matcher, the scorer and the sink, with their helpers."""

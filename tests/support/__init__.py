@@ -1,0 +1,1 @@
+"""Helpers that tests share: made-up data, real servers and outside validators."""
