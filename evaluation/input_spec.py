@@ -5,16 +5,13 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 
-import numpy as np
-
-from ..models.bundle import Method
 from ..models.inputs import Factor, InputSpec
-from ..schemas.journal import Journalled
-from ..schemas.outputs import Outcome
+from ..models.methods import Method
+from ..schemas.journal import Journalled, standing_events
+from ..schemas.outcomes import Outcome
 from ..schemas.record import InvalidInput
-from ..schemas.vitals import CHANNELS
-from ..streams.engine.chart import Chart, Course
-from .labels import events_of
+from ..schemas.timeline import Timeline
+from ..streams.engine.chart import Chart
 from .training_config import InputChoice, default_choice
 
 MIN_SHARE = 0.01
@@ -57,21 +54,19 @@ class Census:
     """How many operations have each variable. It never looks at an outcome."""
 
     def __init__(self, outcome: Outcome) -> None:
-        self.outcome, self.operations = outcome, 0
+        self.outcome = outcome
+        self.operations = 0
         self.facts: Counter[str] = Counter()
         self.levels: dict[str, Counter[str]] = defaultdict(Counter)
         self.channels: Counter[str] = Counter()
         self.repeated: Counter[str] = Counter()
 
     def add(self, journal: Sequence[Journalled]) -> None:
-        events = events_of(journal)
-        chart = Chart.of(events, Course.of(events).horizon(self.outcome))
+        events = standing_events(journal)
+        chart = Chart.of(events, Timeline.of(events).horizon(self.outcome.horizon.phase))
         monitored: set[str] = set()
         for samples in (entry.samples for _, entry in journal if entry.samples):
-            absent = np.isnan(samples.rows["values"]).all(axis=0).tolist()
-            monitored.update(
-                c for c, no in zip(CHANNELS + samples.extra_channels, absent, strict=True) if not no
-            )
+            monitored.update(samples.block.measured_channels())
         self.operations += 1
         self.facts.update([*chart.facts, "elapsed_min"])
         self.channels.update([*monitored, *chart.series])
@@ -83,11 +78,11 @@ class Census:
     def spec(self, asked: InputChoice, method: Method) -> InputSpec:
         choice = asked.over(default_choice(self.outcome, method))
         without = choice.without or ()
-        # To the trees, a result that comes once is a fact. To DoseFormer, all that moves is a channel.
-        series = self.repeated if method == "gbdt" and not self._is_pain else self.channels
+        # To a model of rows, a result that comes once is a fact, unless it is asked for as a channel.
+        series = self.channels if method.reads_sequences or self.outcome.inputs else self.repeated
         named = _names(choice.channels)
         channels = self._matching(named, series, self.channels, without, strict=asked.channels is not None)
-        moving = {*channels, "elapsed_min"} if method == "doseformer" else set()
+        moving = {*channels, "elapsed_min"} if method.reads_sequences else set()
         still = Counter({name: count for name, count in self.facts.items() if name not in moving})
         known = self.facts + Counter(["phase"])
         coded = [entry for entry in choice.facts or () if isinstance(entry, Factor)]
@@ -101,7 +96,7 @@ class Census:
         ]
         monitored = any(":" not in name for name in channels)
         if not (factors or coded or channels) or (
-            not monitored and (method == "doseformer" or choice.min_bins)
+            not monitored and (method.reads_sequences or choice.min_bins)
         ):
             wanted = "monitor channels" if factors or coded or channels else "variables"
             raise InvalidInput("no-inputs", f"the archive has none of the {wanted} that this training needs")
@@ -112,15 +107,13 @@ class Census:
                 tuple(channels),
                 bin_s,
                 choice.stale_after_s or 3 * bin_s,
-                int(method == "gbdt" and bool(factors)) if choice.min_facts is None else choice.min_facts,
-                int(method == "doseformer") if choice.min_bins is None else choice.min_bins,
+                int(not method.reads_sequences and bool(factors))
+                if choice.min_facts is None
+                else choice.min_facts,
+                int(method.reads_sequences) if choice.min_bins is None else choice.min_bins,
             )
         except ValueError as error:
             raise InvalidInput("bad-setting", f"[inputs]: {error}") from None
-
-    @property
-    def _is_pain(self) -> bool:
-        return self.outcome == "pain"
 
     @property
     def _fewest(self) -> float:

@@ -1,164 +1,98 @@
-"""What happened after an operation. Until follow-up is complete there is no label: not even a negative."""
+"""What happened after an operation. `schemas.outcomes` has each outcome's rule, and this applies it."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
-from typing import Annotated, NamedTuple
-
-from msgspec import Meta, Struct
+from collections.abc import Iterable, Sequence
+from operator import attrgetter
+from typing import NamedTuple
 
 from ..schemas.his import HisEvent
-from ..schemas.journal import Journalled
-from ..schemas.outputs import Outcome
-from ..schemas.record import DAY, MINUTE
-from ..schemas.timeline import Phase
+from ..schemas.journal import standing_events
+from ..schemas.kinds import kind_of
+from ..schemas.outcomes import OUTCOMES, History, LabelRule, OutcomeName
+from ..schemas.patients import Identities, MergedIds, merges_in
+from ..schemas.timeline import Timeline, transition_of
 from ..storage.archive import Archive, OperationRow
-from ..streams.engine.chart import FOLLOW_UP, NEVER, Course, standing
-
-FOLLOW_UP_MS = 30 * DAY
-
-
-class LabelRule(Struct, frozen=True, forbid_unknown_fields=True):
-    """What is settable about the outcomes. A bundle's is `msgspec.convert(manifest.label, LabelRule)`."""
-
-    pain_score: Annotated[float, Meta(gt=0, le=10)] = 4
-    pain_within_min: Annotated[int, Meta(gt=0)] = 30
-    icu_over_hours: Annotated[float, Meta(ge=0)] = 0
 
 
 class Labelled(NamedTuple):
     patient: str
-    """One name for all of a patient's merged ids, or the operation's id where no patient was named."""
+    """The id that the patient goes by, or the operation's id where no patient was named."""
     label: bool | None
-
-
-class _History(NamedTuple):
-    course: Course
-    began_at: int
-    own: Sequence[HisEvent]
-    since: Sequence[HisEvent]
-    """From the operation's start on, the events of all the patient's operations."""
-    rule: LabelRule
-
-
-def events_of(journal: Iterable[Journalled]) -> list[HisEvent]:
-    """An operation's standing HIS events."""
-    return standing(fact.event for _, entry in journal for fact in entry.facts)
+    aliases: frozenset[str]
+    """That id, and all that were merged with it."""
 
 
 def label(
-    outcome: Outcome,
+    outcome: OutcomeName,
     events: Sequence[HisEvent],
     began_at: int,
     rule: LabelRule | None = None,
     elsewhere: Iterable[HisEvent] = (),
 ) -> bool | None:
-    """`events` stand for this operation, and `elsewhere` for the patient's others."""
-    course = Course.of(events)
-    if course.phase is Phase.CANCELLED:
+    """Whether the outcome happened, or None while that is unknown.
+
+    `events` stand for this operation, and `elsewhere` for the patient's others.
+    """
+    timeline = Timeline.of(events)
+    if timeline.cancelled:
         return None
-    began_at = min(course.reached_at.values(), default=began_at)
-    since = sorted(
-        (e for e in (*events, *elsewhere) if e.occurred_at >= began_at), key=lambda e: e.occurred_at
-    )
-    return _LABELS[outcome](_History(course, began_at, events, since, rule or LabelRule()))
+    began_at = min(timeline.reached_at.values(), default=began_at)
+    since = [event for event in (*events, *elsewhere) if event.occurred_at >= began_at]
+    since.sort(key=attrgetter("occurred_at"))
+    return OUTCOMES[outcome].label(History(timeline, began_at, events, since, rule or LabelRule()))
 
 
 def archive_labels(
-    archive: Archive, operations: Sequence[OperationRow], outcome: Outcome, rule: LabelRule | None = None
+    archive: Archive, operations: Sequence[OperationRow], outcome: OutcomeName, rule: LabelRule | None = None
 ) -> dict[str, Labelled]:
-    """By operation id. A death or discharge counts on whichever of the patient's operations it was filed."""
+    """The label of each operation, by id.
+
+    A death or a discharge counts on whichever of the patient's operations it was filed.
+    """
     everyone = archive.operations()
-    by_patient = defaultdict(list)
-    for row in everyone:
-        by_patient[row.patient_id].append(row.operation_id)
-    names = {row.operation_id: row.patient_id or row.operation_id for row in everyone}
-    events: dict[str, list[HisEvent]] = {}
-    merged: dict[str, str] = {}
+    patient_ids = {row.operation_id: row.patient_id or row.operation_id for row in everyone}
+    events, identities = _with_the_patients_others(archive, operations, patient_ids)
+    of_patient: dict[str, list[HisEvent]] = defaultdict(list)
+    for operation_id, held in events.items():
+        of_patient[identities.survivor(patient_ids[operation_id])] += held
 
-    def root(name: str) -> str:
-        return root(merged[name]) if name in merged else name
-
-    unread = {row.operation_id for row in operations}
-    while unread:
-        ids = sorted(unread)
-        events |= {key: [] for key in ids}
-        patients = {names[key] for key in ids}
-        for journal in archive.journals(ids, facts_only=True):
-            key = journal[0].entry.operation_id
-            events[key] = [e for e in events_of(journal) if _bears_on_labels(e)]
-            for former in (e.merge.former_patient_id for e in events[key] if e.merge):
-                patients.add(former)
-                if root(former) != root(names[key]):
-                    merged[root(former)] = root(names[key])
-        unread = {key for patient in patients for key in by_patient.get(patient, ())} - events.keys()
-
-    shared: dict[str, list[HisEvent]] = defaultdict(list)
-    for key, held in events.items():
-        shared[root(names[key])] += held
     # Among the newest operations only the deaths are known yet. Counting those would overstate the risk.
-    newest = max((e.known_at for held in events.values() for e in held), default=0)
-    known_to = max([newest, *(row.began_at for row in everyone)]) - FOLLOW_UP_MS
+    known_times = [event.known_at for held in events.values() for event in held]
+    now = max([0, *known_times, *(row.began_at for row in everyone)])
+    known_to = now - OUTCOMES[outcome].follow_up_ms
+
     found = {}
     for row in operations:
-        patient, too_recent = (
-            root(names[row.operation_id]),
-            outcome == "death-30d" and row.began_at > known_to,
-        )
-        had = label(outcome, events[row.operation_id], row.began_at, rule, shared[patient])
-        found[row.operation_id] = Labelled(patient, None if too_recent else had)
+        patient = identities.survivor(patient_ids[row.operation_id])
+        had = None
+        if row.began_at <= known_to:
+            had = label(outcome, events[row.operation_id], row.began_at, rule, of_patient[patient])
+        found[row.operation_id] = Labelled(patient, had, identities.group(patient))
     return found
 
 
+def _with_the_patients_others(
+    archive: Archive, operations: Sequence[OperationRow], patient_ids: dict[str, str]
+) -> tuple[dict[str, list[HisEvent]], Identities]:
+    """The events that bear on labels, of these operations and their patients' others, and who is who."""
+    operations_of = defaultdict(list)
+    for operation_id, patient_id in patient_ids.items():
+        operations_of[patient_id].append(operation_id)
+    events: dict[str, list[HisEvent]] = {}
+    merges: list[MergedIds] = []
+    unread = {row.operation_id for row in operations}
+    while unread:
+        events |= {operation_id: [] for operation_id in sorted(unread)}
+        patients = {patient_ids[operation_id] for operation_id in unread}
+        for journal in archive.journals(sorted(unread), facts_only=True):
+            held = list(filter(_bears_on_labels, standing_events(journal)))
+            events[journal[0].entry.operation_id] = held
+            for merge in merges_in(held):
+                merges.append(merge)
+                patients.update(merge)
+        unread = {other for patient in patients for other in operations_of[patient]} - events.keys()
+    return events, Identities(merges)
+
+
 def _bears_on_labels(event: HisEvent) -> bool:
-    return bool(event.milestone or event.cancellation or isinstance(event.body, FOLLOW_UP))
-
-
-def _died(event: HisEvent) -> bool:
-    return bool(event.death or (event.discharge and not event.discharge.alive))
-
-
-def _pain(history: _History) -> bool | None:
-    woke = history.course.horizon("pain")
-    if woke == NEVER:
-        return None
-    end = woke + history.rule.pain_within_min * MINUTE
-    scores = [e.pain.score for e in history.own if e.pain and woke <= e.occurred_at <= end]
-    if scores and max(scores) >= history.rule.pain_score:
-        return True
-    over = history.course.phase is Phase.CLOSED or history.own[-1].occurred_at >= end
-    return False if scores and over else None
-
-
-def _death_30d(history: _History) -> bool | None:
-    end = history.began_at + FOLLOW_UP_MS
-    if death := next(filter(_died, history.since), None):
-        return death.occurred_at <= end
-    seen_alive = (e for e in history.since if e.follow_up or e.discharge or e.milestone or e.pain)
-    return False if any(e.occurred_at >= end for e in seen_alive) else None
-
-
-def _in_hospital_death(history: _History) -> bool | None:
-    """Decided by how this stay ended: a death in a later stay does not count."""
-    own = [e for e in history.own if e.occurred_at >= history.began_at]
-    events = own if any(e.discharge for e in own) else history.since
-    left = next((e for e in events if e.discharge), None)
-    if death := next(
-        (e.death for e in events if e.death and (not left or e.occurred_at <= left.occurred_at)), None
-    ):
-        if death.in_hospital is not None:
-            return death.in_hospital
-        return True if left else None
-    return _died(left) if left else None
-
-
-def _icu_stay(history: _History) -> bool | None:
-    hours = [e.icu_stay.hours for e in history.own if e.icu_stay]
-    return sum(hours) > history.rule.icu_over_hours if hours else None
-
-
-_LABELS: dict[Outcome, Callable[[_History], bool | None]] = {
-    "pain": _pain,
-    "death-30d": _death_30d,
-    "in-hospital-death": _in_hospital_death,
-    "icu-stay": _icu_stay,
-}
+    return transition_of(event) is not None or kind_of(event).follow_up

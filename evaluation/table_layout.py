@@ -3,7 +3,7 @@
 from msgspec import Struct, convert
 
 from ..feeds.tabular import Dialect
-from ..models.bundle import Manifest
+from ..models.manifest import Manifest
 
 
 class TableFactor(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):

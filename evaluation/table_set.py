@@ -15,8 +15,9 @@ from ..models.bundle import Bundle
 from ..models.cohort import Case, Cohort
 from ..models.inputs import Factor, Facts, FactValue, Inputs, InputSpec
 from ..models.roster import Roster
-from ..schemas.checks import pseudonym
-from ..schemas.outputs import Outcome, Provenance
+from ..schemas.outcomes import OutcomeName
+from ..schemas.outputs import Provenance
+from ..schemas.patients import pseudonym
 from ..schemas.record import InvalidInput
 from ..schemas.timeline import Phase
 from ..schemas.units import plain_name
@@ -129,7 +130,7 @@ def _scorable(inputs: Inputs, spec: InputSpec) -> bool:
 
 def table_set(
     path: Path,
-    outcome: Outcome,
+    outcome: OutcomeName,
     config: TrainingConfig,
     *,
     spec: InputSpec | None = None,

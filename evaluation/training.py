@@ -1,15 +1,16 @@
 """From a training set to a bundle."""
 
 from contextlib import suppress
-from importlib import import_module
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
-from ..models.bundle import Bundle, Manifest, Method
-from ..models.cohort import Cohort, Fitted, HeldOut, Progress, quietly
+from ..models.bundle import Bundle
+from ..models.cohort import Cohort, HeldOut, Progress, quietly
+from ..models.manifest import Manifest
+from ..models.methods import METHODS, MethodName
 from ..models.metrics import figures, intervals
 from ..models.roster import Roster
 from ..schemas.outputs import Provenance
@@ -28,7 +29,7 @@ def check(data: TrainingSet, config: TrainingConfig) -> None:
 
 def train(
     data: TrainingSet,
-    method: Method,
+    method: MethodName,
     config: TrainingConfig,
     *,
     start: Bundle | None = None,
@@ -39,13 +40,10 @@ def train(
     if start:
         data = _new_to(start, data)
     check(data, config)
-    # Imported by name, so that training trees never loads torch.
-    package, settings = import_module(f"..models.{method}", __package__), getattr(config, method)
-    cohort, origin = data.cohort, data.origin.stated(config.provenance, config.trained_on)
-    if start is None:
-        fitted: Fitted = package.fit(cohort, settings, seed=seed, progress=progress)
-    else:
-        fitted = package.refit(start, cohort, settings, seed=seed, progress=progress)
+    cohort = data.cohort
+    fitted = METHODS[method].fit(cohort, config.settings(method), start=start, seed=seed, progress=progress)
+    origin = data.origin.stated(config.provenance, config.trained_on)
+    if start:
         origin = origin.after(Origin(start.manifest.provenance, start.manifest.trained_on))
     manifest = Manifest(
         outcome=cohort.outcome,

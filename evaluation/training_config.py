@@ -5,19 +5,13 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct
 
-from ..models.bundle import Manifest, Method
 from ..models.inputs import Factor
-from ..schemas.outputs import Outcome
-from ..schemas.vitals import PAPER_CHANNELS
-from .labels import LabelRule
+from ..models.manifest import Manifest
+from ..models.methods import METHODS, Method, MethodName, MethodSettings
+from ..schemas.outcomes import LabelRule, Outcome
 from .table_layout import TableLayout, stored_layout
 
 Count = Annotated[int, Meta(ge=0)]
-
-_PAPER_FACTS = (
-    "sex", "age_years", "height_cm", "weight_kg", "bmi", "asa", "emergency", "classes", "team", "anaesthesia",
-    "position", "approach", "incision_grade", "magnitude", "has:*",
-)  # fmt: skip
 
 
 class InputChoice(Struct, frozen=True, forbid_unknown_fields=True):
@@ -36,40 +30,42 @@ class InputChoice(Struct, frozen=True, forbid_unknown_fields=True):
         return msgspec.structs.replace(other, **{k: v for k, v in given.items() if v is not None})
 
 
-class InputsTable(InputChoice, frozen=True, forbid_unknown_fields=True):
-    gbdt: InputChoice = InputChoice()
-    doseformer: InputChoice = InputChoice()
+def _with_method_tables(base: type[Struct], kind: Any, default: Any) -> Any:
+    """A subclass of `base` with a field named after each method."""
+    return msgspec.defstruct("MethodTables", [(name, kind, default) for name in METHODS], bases=(base,))
 
 
-class TrainingConfig(Struct, frozen=True, forbid_unknown_fields=True):
+class _Strict(Struct, frozen=True, forbid_unknown_fields=True):
+    """Its subclasses inherit these options."""
+
+
+class InputsTable(_with_method_tables(InputChoice, InputChoice, InputChoice())):  # type: ignore[misc]
+    """`[inputs]`, and `[inputs.METHOD]` for what one method takes instead."""
+
+
+class TrainingConfig(_with_method_tables(_Strict, dict[str, Any], {})):  # type: ignore[misc]
+    """The whole file. Besides these fields it has a table of settings for each method."""
+
     provenance: Literal["simulated", "public", "site"] | None = None
     trained_on: str | None = None
     min_events: Annotated[int, Meta(ge=5)] = 20
     min_followed_up: Annotated[float, Meta(ge=0, le=1)] = 0.5
-    """For death-30d, the share of operations that must have a label."""
+    """For an outcome with a fixed follow-up, the share of operations that must have a label."""
     not_leaks: tuple[str, ...] = ()
     """Inputs that are known before the outcome, although they all but decide it."""
     label: LabelRule = LabelRule()
     inputs: InputsTable = InputsTable()
     table: TableLayout | None = None
-    gbdt: dict[str, Any] = {}
-    doseformer: dict[str, Any] = {}
 
-    def choice(self, method: Method) -> InputChoice:
+    def choice(self, method: MethodName) -> InputChoice:
         """What the file itself asks for."""
         own: InputChoice = getattr(self.inputs, method)
         return own.over(self.inputs.over(InputChoice()))
 
-    def check(self, method: Method) -> None:
-        """Before an archive is replayed, not minutes after. Only that method's libraries are loaded."""
-        if method == "gbdt":
-            from ..models.gbdt.settings import GbdtSettings
-
-            GbdtSettings.of(self.gbdt)
-        else:
-            from ..models.doseformer.settings import Settings
-
-            Settings().updated(self.doseformer)
+    def settings(self, method: MethodName) -> MethodSettings:
+        """The method's own table."""
+        table: MethodSettings = getattr(self, method)
+        return table
 
     @property
     def needs_table(self) -> bool:
@@ -83,9 +79,10 @@ class TrainingConfig(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 def default_choice(outcome: Outcome, method: Method) -> InputChoice:
-    """For pain, DoseFormer's inputs. For the other outcomes, whatever the archive has."""
-    if outcome != "pain":
+    """The inputs that the outcome names, or else whatever the archive has."""
+    if outcome.inputs is None:
         return InputChoice("all", "all")
-    # DoseFormer knows the time from its steps, and would start afresh whenever a static input moved.
-    facts = _PAPER_FACTS if method == "doseformer" else (*_PAPER_FACTS, "elapsed_min")
-    return InputChoice(facts, (*PAPER_CHANNELS, "dose:*"), min_bins=1)
+    facts, channels = outcome.inputs
+    # A model of sequences would start afresh whenever a static input moved.
+    clock = () if method.reads_sequences else ("elapsed_min",)
+    return InputChoice((*facts, *clock), channels, min_bins=1)

@@ -8,12 +8,13 @@ from zlib import crc32
 
 import numpy as np
 
-from ..models.bundle import Method
 from ..models.cohort import Case, Cohort, Progress, quietly
 from ..models.inputs import Floats, Inputs, InputSpec
+from ..models.methods import METHODS, MethodName
 from ..models.model import Identity, Prediction
-from ..schemas.outputs import Outcome, Provenance
-from ..schemas.record import InvalidInput
+from ..schemas.outcomes import OUTCOMES, Outcome, OutcomeName
+from ..schemas.outputs import Provenance
+from ..schemas.record import DAY, InvalidInput
 from ..storage.archive import Archive, OperationRow
 from ..storage.pins import KEY, pinned_in
 from ..streams.engine import Engine, EngineSettings
@@ -85,8 +86,8 @@ class _Recording:
 
 def training_set(
     archive: Archive,
-    outcome: Outcome,
-    method: Method,
+    outcome: OutcomeName,
+    method: MethodName,
     config: TrainingConfig,
     *,
     spec: InputSpec | None = None,
@@ -95,7 +96,7 @@ def training_set(
     progress: Progress = quietly,
 ) -> TrainingSet:
     """With `spec`, an existing bundle's inputs; otherwise those that `config` chooses."""
-    config.check(method)
+    METHODS[method].check_settings(config.settings(method))  # before the replay, not minutes after
     operations = archive.operations() if rows is None else rows
     labels = archive_labels(archive, operations, outcome, config.label)
     labelled = {row.operation_id: row for row in operations if labels[row.operation_id].label is not None}
@@ -104,14 +105,13 @@ def training_set(
             "too-few-events",
             f"none of {len(operations):,} operations has a label for {outcome}: follow-up is incomplete",
         )
-    if outcome == "death-30d":
-        _check_follow_up(operations, labelled, config.min_followed_up)
+    _check_follow_up(OUTCOMES[outcome], operations, labelled, config.min_followed_up)
     if spec is None:
-        census = Census(outcome)
+        census = Census(OUTCOMES[outcome])
         for done, journal in enumerate(archive.journals(list(labelled)), 1):
             census.add(journal)
             progress("Finding the variables", done, len(labelled))
-        spec = census.spec(config.choice(method), method)
+        spec = census.spec(config.choice(method), METHODS[method])
 
     recorder = _Recorder(Identity("training", outcome, method, Provenance.UNKNOWN, 0.5), spec)
     job = _Recording(Source(archive.engine.url.render_as_string(hide_password=False)), recorder, settings)
@@ -119,29 +119,35 @@ def training_set(
     sources: Counter[str] = Counter()
     for chunks, shown in enumerate(map_chunks(job, list(labelled)), 1):
         for key, (moments, statics, source) in shown.items():
-            patient, had = labels[key]
+            patient, had, _ = labels[key]
             cases.append(Case(key, patient, labelled[key].began_at, bool(had), moments, statics))
             sources[source] += 1
         progress("Replaying operations", min(chunks * CHUNK, len(labelled)), len(labelled))
     left_out = {"no label": len(operations) - len(labelled), "never scored": len(labelled) - len(cases)}
     patients: dict[str, set[str]] = defaultdict(set)
     for case in cases:
-        patients[case.patient] |= {case.patient, labelled[case.operation_id].patient_id or case.patient}
+        patients[case.patient] |= labels[case.operation_id].aliases
     cohort, pin = Cohort(outcome, spec, cases), pinned_in(archive.engine).get(KEY)
     return TrainingSet(cohort, origin_of(sources), left_out, patients, key_pin=pin)
 
 
 def _check_follow_up(
-    operations: Sequence[OperationRow], labelled: Mapping[str, OperationRow], least: float
+    outcome: Outcome, operations: Sequence[OperationRow], labelled: Mapping[str, OperationRow], least: float
 ) -> None:
-    """Deaths get reported and survival does not, so lost follow-up leaves mostly deaths."""
+    """Refuse a cohort that has lost too many to follow-up.
+
+    Deaths get reported and survival does not, so what is left would be mostly deaths.
+    """
+    if not outcome.follow_up_ms:
+        return
     newest = max(row.began_at for row in labelled.values())
     due = sum(row.began_at <= newest for row in operations)
     if len(labelled) < least * due:
         raise InvalidInput(
             "too-few-events",
-            f"only {len(labelled):,} of {due:,} operations were followed up for 30 days, which would "
-            "overstate the risk: send FollowUp events, train in-hospital-death, or lower min_followed_up",
+            f"only {len(labelled):,} of {due:,} operations were followed up for "
+            f"{outcome.follow_up_ms // DAY} days, which would overstate the risk: send FollowUp events, "
+            "train in-hospital-death, or lower min_followed_up",
         )
 
 

@@ -7,14 +7,14 @@ from dataclasses import dataclass, field
 from sqlalchemy import select
 
 from ..schemas import internal
-from ..schemas.journal import Journalled
+from ..schemas.journal import JournalEntry, Journalled
 from ..schemas.record import InvalidInput
 from ..storage import tables
 from ..storage.archive import Archive
 from ..storage.erasure import erased_among
 from ..storage.pins import key_pin, pin_archive
 from ..storage.writes import Batch
-from ..streams.packing import Recording
+from .recording import Recording
 
 _BATCH_OPERATIONS = 200
 _BATCH_BYTES = 8 * 2**20
@@ -69,12 +69,17 @@ def archive_journals(operations: Iterable[list[Journalled]], archive: Archive, k
                     result.added += 1
                     for journalled, payload in entries:
                         batch.add_entry(*journalled, payload)
-                elif held[operation_id] == [payload for _, payload in entries]:
+                elif _same(held[operation_id], [journalled for journalled, _ in entries]):
                     result.unchanged += 1
                 else:
                     result.refused.append(operation_id)
             batch.write(connection)
     return result
+
+
+def _same(payloads: list[bytes], journal: list[Journalled]) -> bool:
+    """Whether the archive holds this very journal. It is decoded first, as it may be in an older format."""
+    return [internal.decode(payload, JournalEntry) for payload in payloads] == [entry for _, entry in journal]
 
 
 def _encoded(operations: Iterable[list[Journalled]]) -> Iterator[_Encoded]:

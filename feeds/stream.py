@@ -12,15 +12,15 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from ..schemas.his import HisEvent
-from ..schemas.record import SECOND, InvalidInput
+from ..schemas.record import NEVER, SECOND, InvalidInput
+from ..schemas.timeline import standing
 from ..schemas.vitals import VitalsSample
-from ..streams.engine.chart import NEVER, standing
 from ..streams.kafka.admin import reader
 from ..streams.kafka.cluster import Cluster
 from ..streams.kafka.hooks.metadata import partitions_of
 from ..streams.kafka.wall_clock import wall_clock
-from ..streams.packing import Recording
 from ..streams.publisher import Publisher, input_message
+from .recording import Recording
 
 BATCH_RECORDS = 2_000
 

@@ -1,54 +1,24 @@
 """A bundle on disk: a JSON manifest, weight files and a digest of them all. Loading runs none of it."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable
 from functools import partial
 from hashlib import sha256
 from pathlib import Path
-from typing import Any, Literal
 
 import msgspec
 
-from ..schemas.outputs import BundleCopy, Outcome, Provenance
+from ..schemas import formats
+from ..schemas.outputs import BundleCopy
 from ..schemas.record import InvalidInput
-from .inputs import InputSpec
-from .model import Identity, Model
+from .manifest import BundleContents, Manifest
+from .methods import method_named
+from .model import Model
 
-FORMAT = 1
 SHIPPED = Path(__file__).parent / "shipped"
 
-Method = Literal["doseformer", "gbdt"]
 
-
-class Manifest(msgspec.Struct, frozen=True, kw_only=True):
-    format: int = FORMAT
-    outcome: Outcome
-    method: Method
-    provenance: Provenance
-    trained_on: str
-    """The data, with the credit that its publisher asks for."""
-    inputs: InputSpec
-    threshold: float
-    calibration: dict[str, Any] = {}
-    parameters: dict[str, Any] = {}
-    label: dict[str, Any] = {}
-    """How the outcome was defined, where that is settable."""
-    validation: dict[str, Any] = {}
-    files: dict[str, str] = {}
-    """Each other file's SHA-256, so that the manifest's own covers the bundle."""
-
-
-@dataclass(frozen=True)
-class Bundle:
-    manifest: Manifest
-    files: Mapping[str, bytes]
-    manifest_json: bytes
-
-    @classmethod
-    def of(cls, manifest: Manifest, files: Mapping[str, bytes]) -> "Bundle":
-        hashes = {name: sha256(content).hexdigest() for name, content in sorted(files.items())}
-        manifest = msgspec.structs.replace(manifest, files=hashes)
-        return cls(manifest, files, msgspec.json.format(msgspec.json.encode(manifest)) + b"\n")
+class Bundle(BundleContents):
+    """A trained model as it is stored and shipped. `model` makes it ready to score."""
 
     @classmethod
     def read(cls, path: Path | str) -> "Bundle":
@@ -69,12 +39,12 @@ class Bundle:
         if sha256(text).hexdigest().encode() != read("digest").strip():
             raise InvalidInput("bad-bundle", f"{folder}/manifest.json does not match the bundle's digest")
         try:
-            version = msgspec.json.decode(text, type=dict).get("format")
-            if version != FORMAT:
-                raise InvalidInput("bad-bundle", f"{folder} has format {version}; this periop reads {FORMAT}")
-            manifest = msgspec.json.decode(text, type=Manifest)
+            stored = msgspec.json.decode(text, type=dict)
+            lifted = formats.BUNDLE.lifted(stored.get("format"), stored, str(folder))
+            manifest = msgspec.convert(lifted, Manifest)
         except msgspec.DecodeError as error:
             raise InvalidInput("bad-bundle", f"{folder}/manifest.json: {error}") from error
+        method_named(manifest.method)
         files = {name: read(name) for name in manifest.files}
         for name, content in files.items():
             if sha256(content).hexdigest() != manifest.files[name]:
@@ -90,26 +60,9 @@ class Bundle:
         for name, content in self.copy().files.items():
             (folder / name).write_bytes(content)
 
-    @property
-    def digest(self) -> str:
-        return sha256(self.manifest_json).hexdigest()
-
-    @property
-    def identity(self) -> Identity:
-        manifest = self.manifest
-        return Identity(
-            self.digest, manifest.outcome, manifest.method, manifest.provenance, manifest.threshold
-        )
-
     def model(self) -> Model:
-        # Imported here, so that a worker with only GBDT bundles never loads torch.
-        if self.manifest.method == "gbdt":
-            from .gbdt import GbdtModel
-
-            return GbdtModel(self)
-        from .doseformer import DoseFormerModel
-
-        return DoseFormerModel(self)
+        """Load the weights with the bundle's method."""
+        return method_named(self.manifest.method).load(self)
 
 
 def _read(folder: Path, name: str) -> bytes:

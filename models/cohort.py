@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ..schemas.outputs import Outcome
+from ..schemas.outcomes import OutcomeName
 from ..schemas.record import InvalidInput
 from .inputs import Floats, Inputs, InputSpec
 
@@ -57,7 +57,7 @@ class Split(NamedTuple):
 
 @dataclass(frozen=True)
 class Cohort:
-    outcome: Outcome
+    outcome: OutcomeName
     spec: InputSpec
     cases: Sequence[Case]
 

@@ -8,6 +8,8 @@ from markupsafe import Markup
 from matplotlib import rc_context
 from matplotlib.figure import Figure
 
+from .inputs import Inputs
+
 COLOURS = ("#0b6aa8", "#d1580a", "#0a8a66", "#a8508a", "#8a7500", "#4c9fd0")
 """One for each bundle, distinct to colour-blind readers."""
 INK, GREY, FAINT = "#1d2733", "#7b8794", "#e6eaee"
@@ -38,6 +40,14 @@ _STYLE: Any = {
     "legend.fontsize": 9,
     "lines.linewidth": 1.7,
 }
+
+
+class Illustration(NamedTuple):
+    """An operation that a model's figures may be drawn from, at its last score."""
+
+    inputs: Inputs
+    label: bool
+    risk: float
 
 
 class Chart(NamedTuple):

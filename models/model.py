@@ -3,7 +3,8 @@
 from collections.abc import Collection, Sequence
 from typing import NamedTuple, Protocol, runtime_checkable
 
-from ..schemas.outputs import Contribution, GraphNode, Interval, Neighbour, Outcome, Provenance
+from ..schemas.outcomes import OutcomeName
+from ..schemas.outputs import Contribution, GraphNode, Interval, Neighbour, Provenance
 from .inputs import Inputs, InputSpec
 
 MAX_GRAPH_NODES = 100_000
@@ -12,7 +13,7 @@ MAX_GRAPH_NODES = 100_000
 
 class Identity(NamedTuple):
     digest: str
-    outcome: Outcome
+    outcome: OutcomeName
     method: str
     provenance: Provenance
     threshold: float

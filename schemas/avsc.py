@@ -1,6 +1,6 @@
 """Writes the .avsc contracts from the typed records: `python -m periop.schemas.avsc`.
 
-A released file is never edited. To change a record, raise its version in `CONTRACTS` and run this; the old
+A released file is never edited. When a record's fields have changed, this writes its next version; the old
 file stays, so that everything written under it still decodes.
 """
 
@@ -21,15 +21,10 @@ from .vitals import VitalsSample
 FOLDER = Path(__file__).parent / "avro"
 
 CONTRACTS: dict[type[Record], int] = {
-    VitalsSample: 1,
-    HisEvent: 1,
-    RiskEvent: 1,
-    AlertEvent: 1,
-    Notice: 1,
-    SetupEvent: 1,
-    GraphNode: 1,
-    BundleCopy: 1,
+    kind: len(list(FOLDER.glob(f"{kind.__name__}.v*.avsc")))
+    for kind in (VitalsSample, HisEvent, RiskEvent, AlertEvent, Notice, SetupEvent, GraphNode, BundleCopy)
 }
+"""Each contract's current version, which is that of its newest file."""
 
 _PRIMITIVES = {
     types.NoneType: "null",
@@ -88,6 +83,16 @@ def _field(field: types.Field, defined: set[type]) -> dict[str, Any]:
     return avro
 
 
+def write_contract(kind: type[Record]) -> None:
+    """Write the record's next version, unless it is what the newest file says."""
+    schema = avro_schema(kind)
+    if CONTRACTS[kind] and json.loads(current_file(kind).read_text()) == schema:
+        return
+    file = FOLDER / f"{kind.__name__}.v{CONTRACTS[kind] + 1}.avsc"
+    file.write_text(json.dumps(schema, indent=2) + "\n")
+    print(f"wrote {file.name}")
+
+
 if __name__ == "__main__":
     for record in CONTRACTS:
-        current_file(record).write_text(json.dumps(avro_schema(record), indent=2) + "\n")
+        write_contract(record)

@@ -1,6 +1,5 @@
 """What an input must satisfy before it is journalled. Each failure is an `InvalidInput` naming the cause."""
 
-import hmac
 import re
 from functools import lru_cache
 from typing import Any
@@ -9,15 +8,11 @@ import msgspec
 from msgspec.structs import replace
 
 from . import his
+from .kinds import KINDS
+from .patients import pseudonym
 from .record import DAY, MINUTE, InvalidInput, as_datetime
 from .units import (
-    OTHER_CHANNEL_LIMITS,
-    PATIENT_LIMITS,
     plain_name,
-    standard_dose,
-    standard_lab,
-    standard_route,
-    within,
 )
 
 MAX_ID_LENGTH = 128
@@ -30,12 +25,9 @@ MAX_CLOCK_LEAD = 5 * MINUTE
 
 MAX_BOOKING_LEAD = 3_653 * DAY
 MAX_REVISION = 2**62
-HASHED = "hashed:"
-"""Marks a patient id in a dead letter from matching, so that sending it again does not hash it twice."""
 PRIVATE_ID = "private:"
 """An event id that starts so was derived from a patient's id, and is hashed as that is."""
 
-_HASHED_ID = re.compile(HASHED + "([0-9a-f]{32})")
 _CONTROL = re.compile(r"[\x00-\x1f\x7f]")
 
 
@@ -63,12 +55,6 @@ def channel_name(text: str) -> str:
     return check_id("a channel's name", plain_name(check_id("a channel's name", text)))
 
 
-def pseudonym(patient_id: str, key: bytes) -> str:
-    if hashed := _HASHED_ID.fullmatch(patient_id):
-        return hashed[1]
-    return hmac.digest(key, patient_id.encode(), "sha256")[:16].hex()
-
-
 def checked(event: his.HisEvent, now: int, key: bytes) -> his.HisEvent:
     """The event as the journal holds it: standard names and units, and patient ids hashed."""
     bodies = event.bodies
@@ -87,11 +73,25 @@ def checked(event: his.HisEvent, now: int, key: bytes) -> his.HisEvent:
     check_time("recorded_at", event.known_at, now)
     if event.booking and not EARLIEST <= (event.booking.scheduled_at or 0) <= now + MAX_BOOKING_LEAD:
         raise InvalidInput("bad-event", "scheduled_at is not between 1970 and ten years from now")
-    field = his.BODY_FIELDS[type(bodies[0])]
-    _check_sizes(field, msgspec.to_builtins(bodies[0]))
-    patient_id = event.patient_id and pseudonym(event.patient_id, key)
-    event_id = pseudonym(event.event_id, key) if event.event_id.startswith(PRIVATE_ID) else event.event_id
-    return replace(event, event_id=event_id, patient_id=patient_id, **{field: _standard(bodies[0], key)})
+    (body,) = bodies
+    field = his.BODY_FIELDS[type(body)]
+    _check_sizes(field, msgspec.to_builtins(body))
+    standard = replace(event, **{field: KINDS[type(body)].check(body)})
+    return _pseudonymised(standard, key)
+
+
+def _pseudonymised(event: his.HisEvent, key: bytes) -> his.HisEvent:
+    merge = event.merge
+    if merge:
+        former = check_id("former_patient_id", merge.former_patient_id)
+        merge = his.PatientMerge(pseudonym(former, key))
+    private = event.event_id.startswith(PRIVATE_ID)
+    return replace(
+        event,
+        event_id=pseudonym(event.event_id, key) if private else event.event_id,
+        patient_id=event.patient_id and pseudonym(event.patient_id, key),
+        merge=merge,
+    )
 
 
 def _check_sizes(field: str, value: Any) -> None:
@@ -107,33 +107,3 @@ def _check_sizes(field: str, value: Any) -> None:
             _check_sizes(field, item)
             if isinstance(value, dict):
                 _check_sizes(f"{field}.{item}", value[item])
-
-
-def _standard(body: his.Body, key: bytes) -> his.Body:
-    match body:
-        case his.LabResult():
-            return his.LabResult(*standard_lab(body.analyte, body.value, body.unit))
-        case his.DrugDose():
-            return his.DrugDose(*standard_dose(body.drug, body.amount, body.unit), standard_route(body.route))
-        case his.PatientMerge():
-            return his.PatientMerge(pseudonym(check_id("former_patient_id", body.former_patient_id), key))
-        case his.PatientFacts():
-            for name, limits in PATIENT_LIMITS.items():
-                if (value := getattr(body, name)) is not None:
-                    within(name, value, *limits)
-        case his.Assessment():
-            if body.asa is not None:
-                within("asa", body.asa, 1, 6)
-            for name, measure in body.measures.items():
-                within(name, measure, *OTHER_CHANNEL_LIMITS)
-        case his.Booking(incision_grade=int(grade)):
-            within("incision_grade", grade, 1, 4)
-        case his.Fluid(kind=his.FluidKind.UNKNOWN) | his.Milestone(step=his.Step.UNKNOWN):
-            raise InvalidInput("bad-event", f"the {type(body).__name__.lower()} is of an unknown kind")
-        case his.Fluid():
-            within("volume_ml", body.volume_ml, 0, 100_000)
-        case his.PainScore():
-            within("pain score", body.score, 0, 10)
-        case his.IcuStay():
-            within("ICU hours", body.hours, 0, 50_000)
-    return body

@@ -1,7 +1,7 @@
 """What the hospital information system sends. No field holds a name or an address."""
 
 from enum import auto
-from typing import Annotated, Any
+from typing import Annotated, Any, get_args, get_type_hints
 
 from .record import Instant, Record, Symbols, doc
 
@@ -44,7 +44,11 @@ class FluidKind(Symbols):
     URINE = auto()
 
 
-class PatientFacts(Record, frozen=True):
+class Body(Record, frozen=True):
+    """What an event says. Each subclass is a kind, with a field in `HisEvent` and a row in `kinds`."""
+
+
+class PatientFacts(Body, frozen=True):
     """The patient. A later event replaces only the fields that it sets."""
 
     age_years: float | None = None
@@ -53,7 +57,7 @@ class PatientFacts(Record, frozen=True):
     weight_kg: float | None = None
 
 
-class Booking(Record, frozen=True):
+class Booking(Body, frozen=True):
     """The planned operation."""
 
     procedure: Annotated[str | None, doc("Its name or code, for display and selection.")] = None
@@ -68,7 +72,7 @@ class Booking(Record, frozen=True):
     magnitude: Annotated[str | None, doc("minor, intermediate, major or complex.")] = None
 
 
-class Assessment(Record, frozen=True):
+class Assessment(Body, frozen=True):
     """The pre-operative assessment. What is left out is unknown, which is not the same as absent."""
 
     asa: Annotated[int | None, doc("ASA physical status, 1 to 6.")] = None
@@ -78,7 +82,7 @@ class Assessment(Record, frozen=True):
     grades: Annotated[dict[str, str], doc("Other graded factors, such as functional_status.")] = {}
 
 
-class LabResult(Record, frozen=True):
+class LabResult(Body, frozen=True):
     """One result. The event occurs when the specimen is taken and is recorded when the result is known."""
 
     analyte: Annotated[str, doc("Such as albumin or creatinine.")]
@@ -86,7 +90,7 @@ class LabResult(Record, frozen=True):
     unit: str
 
 
-class DrugDose(Record, frozen=True):
+class DrugDose(Body, frozen=True):
     """A dose that was given, never an order. Send an infusion as the amount given since the last event."""
 
     drug: Annotated[str, doc("The generic name.")]
@@ -95,73 +99,60 @@ class DrugDose(Record, frozen=True):
     route: Annotated[str | None, doc("iv if left out.")] = None
 
 
-class Fluid(Record, frozen=True):
+class Fluid(Body, frozen=True):
     """A volume given or lost since the last such event."""
 
     kind: FluidKind
     volume_ml: float
 
 
-class Milestone(Record, frozen=True):
+class Milestone(Body, frozen=True):
     """A step that actually happened."""
 
     step: Step
     location: Annotated[str | None, doc("The theatre or bay, for IN_ROOM and IN_RECOVERY.")] = None
 
 
-class PainScore(Record, frozen=True):
+class PainScore(Body, frozen=True):
     """The patient's own rating."""
 
     score: Annotated[float, doc("0 to 10.")]
 
 
-class IcuStay(Record, frozen=True):
+class IcuStay(Body, frozen=True):
     """Intensive care after the operation, sent when the stay ends. Zero hours says that there was none."""
 
     hours: float
 
 
-class Discharge(Record, frozen=True):
+class Discharge(Body, frozen=True):
     """The end of the hospital stay."""
 
     alive: bool = True
 
 
-class Death(Record, frozen=True):
+class Death(Body, frozen=True):
     """The patient died at the event's time."""
 
     in_hospital: bool | None = None
 
 
-class FollowUp(Record, frozen=True):
+class FollowUp(Body, frozen=True):
     """The patient was known to be alive at the event's time."""
 
 
-class Cancellation(Record, frozen=True):
+class Cancellation(Body, frozen=True):
     """The operation will not happen, or was abandoned."""
 
 
-class PatientMerge(Record, frozen=True):
+class PatientMerge(Body, frozen=True):
     """Another id turned out to be the event's patient."""
 
     former_patient_id: str
 
 
-class Withdrawal(Record, frozen=True):
+class Withdrawal(Body, frozen=True):
     """The event with this id was a mistake. Send it with a higher revision."""
-
-
-Body = (
-    PatientFacts | Booking | Assessment | LabResult | DrugDose | Fluid | Milestone | PainScore
-    | IcuStay | Discharge | Death | FollowUp | Cancellation | PatientMerge | Withdrawal
-)  # fmt: skip
-
-BODY_FIELDS: dict[type[Body], str] = {
-    PatientFacts: "patient", Booking: "booking", Assessment: "assessment", LabResult: "lab",
-    DrugDose: "dose", Fluid: "fluid", Milestone: "milestone", PainScore: "pain", IcuStay: "icu_stay",
-    Discharge: "discharge", Death: "death", FollowUp: "follow_up", Cancellation: "cancellation",
-    PatientMerge: "merge", Withdrawal: "withdrawal",
-}  # fmt: skip
 
 
 class HisEvent(Record, frozen=True):
@@ -193,6 +184,7 @@ class HisEvent(Record, frozen=True):
 
     @classmethod
     def of(cls, body: Body, event_id: str, occurred_at: int, **envelope: Any) -> "HisEvent":
+        """An event with `body` in the field of its kind."""
         envelope[BODY_FIELDS[type(body)]] = body
         return cls(event_id, occurred_at, **envelope)
 
@@ -202,8 +194,19 @@ class HisEvent(Record, frozen=True):
 
     @property
     def body(self) -> Body:
+        """What it says. An event that has been checked has exactly one."""
         return self.bodies[0]
 
     @property
     def known_at(self) -> int:
+        """When it was charted."""
         return self.occurred_at if self.recorded_at is None else self.recorded_at
+
+
+BODY_FIELDS: dict[type[Body], str] = {
+    body: name
+    for name, hint in get_type_hints(HisEvent).items()
+    for body in get_args(hint)
+    if issubclass(body, Body)
+}
+"""The field of `HisEvent` that holds each kind of body."""

@@ -1,70 +1,16 @@
 """The journal: everything that a score depends on, in one order for each operation."""
 
-from functools import cache
-from struct import iter_unpack
-from typing import Annotated, Any, NamedTuple
-
-import numpy as np
-from numpy.typing import NDArray
+from collections.abc import Iterable, Sequence
+from itertools import groupby
+from typing import Annotated, NamedTuple
 
 from .his import HisEvent
 from .record import Instant, Record, doc
-from .vitals import CHANNELS
+from .samples import MAX_PACKED_BYTES, Block, Samples
+from .timeline import standing
 
-Rows = NDArray[np.void]
-"""Samples as a structured array: see `row_type`."""
-
-
-@cache
-def row_type(extra_channels: int = 0) -> np.dtype[Any]:
-    """A sample's time, where it came from, and `CHANNELS` followed by the extra ones (NaN if absent)."""
-    width = len(CHANNELS) + extra_channels
-    return np.dtype([("at", "<i8"), ("offset", "<i8"), ("partition", "<i4"), ("values", "<f4", (width,))])
-
-
-class Span(Record, frozen=True, array_like=True):
-    """Whole minutes, from start up to but not including end."""
-
-    start: Instant
-    end: Instant
-
-
-class Samples(Record, frozen=True, array_like=True):
-    """Monitor samples, packed as they were sent, artefacts included."""
-
-    topic: Annotated[str, doc("The source topic, or the importer's name.")]
-    first_at: Instant
-    last_at: Instant
-    packed: Annotated[
-        bytes,
-        doc("Little-endian rows: time and offset (int64), partition (int32), then a float32 per channel."),
-    ]
-    extra_channels: Annotated[tuple[str, ...], doc("The channels after the standard nine.")] = ()
-    replaces: Annotated[Span | None, doc("If set, these are now the only samples in that span.")] = None
-
-    def __post_init__(self) -> None:
-        if len(self.packed) % row_type(len(self.extra_channels)).itemsize:
-            raise ValueError("packed does not hold whole rows")
-
-    @classmethod
-    def of(
-        cls, topic: str, rows: Rows, extra_channels: tuple[str, ...] = (), replaces: Span | None = None
-    ) -> "Samples":
-        times = rows["at"].tolist() or [replaces.start if replaces else 0]
-        return cls(topic, min(times), max(times), rows.tobytes(), extra_channels, replaces)
-
-    @property
-    def rows(self) -> Rows:
-        return np.frombuffer(self.packed, row_type(len(self.extra_channels)))
-
-    @property
-    def has_values(self) -> bool:
-        rows = iter_unpack(f"<20x{len(CHANNELS) + len(self.extra_channels)}f", self.packed)
-        return any(value == value for row in rows for value in row)
-
-    @property
-    def count(self) -> int:
-        return len(self.packed) // row_type(len(self.extra_channels)).itemsize
+MAX_ENTRY_FACTS = 12
+"""With inputs of at most 64 kB, this keeps an entry below Kafka's default limit of 1 MB."""
 
 
 class Fact(Record, frozen=True, array_like=True):
@@ -96,3 +42,32 @@ class Journalled(NamedTuple):
 
     offset: int
     entry: JournalEntry
+
+
+def interleave(samples: Samples, facts: Sequence[Fact]) -> list[Samples | tuple[Fact, ...]]:
+    """The contents of one operation's next entries, in the order that they became known.
+
+    Samples, which are sorted by time, are packed as tightly as the facts between them allow. Facts keep their
+    order, and those that became known together stay together.
+    """
+    if not facts and 0 < len(samples.packed) <= MAX_PACKED_BYTES:
+        return [samples]
+    parts: list[Samples | tuple[Fact, ...]] = []
+    rows = samples.rows
+    for known_at, group in groupby(facts, key=lambda fact: fact.event.known_at):
+        earlier = int(rows["at"].searchsorted(known_at))
+        parts += Block(rows[:earlier], samples.extra_channels).split(samples.topic)
+        rows = rows[earlier:]
+        parts += fact_groups(list(group))
+    parts += Block(rows, samples.extra_channels).split(samples.topic)
+    return parts
+
+
+def fact_groups(facts: Sequence[Fact]) -> list[tuple[Fact, ...]]:
+    """The facts in their order, cut into groups that each fit an entry."""
+    return [tuple(facts[first : first + MAX_ENTRY_FACTS]) for first in range(0, len(facts), MAX_ENTRY_FACTS)]
+
+
+def standing_events(journal: Iterable[Journalled]) -> list[HisEvent]:
+    """The HIS events that stand in one operation's journal, in the order that they happened."""
+    return standing(fact.event for _, entry in journal for fact in entry.facts)

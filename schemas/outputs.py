@@ -2,12 +2,10 @@
 
 from enum import auto
 from hashlib import blake2b
-from typing import Annotated, Literal
+from typing import Annotated
 
 from .record import Instant, Record, Symbols, doc
 from .timeline import Phase
-
-Outcome = Literal["pain", "death-30d", "in-hospital-death", "icu-stay"]
 
 SEQUENCE_STRIDE = 100_000
 """A sequence number is the journal offset times this, plus the event's place among that entry's events."""

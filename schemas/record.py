@@ -10,6 +10,8 @@ SECOND = 1_000
 MINUTE = 60 * SECOND
 HOUR = 60 * MINUTE
 DAY = 24 * HOUR
+NEVER = 2**62
+"""A time later than any other."""
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 

@@ -2,8 +2,9 @@
 
 from typing import Annotated
 
-from .journal import Fact, Samples
+from .journal import Fact
 from .record import Instant, Record, doc
+from .samples import Samples
 
 
 class Source(Record, frozen=True, array_like=True):

@@ -13,6 +13,7 @@ from fastavro.read import SchemaResolutionError
 from fastavro.schema import fingerprint, to_parsing_canonical_form
 
 from .avsc import CONTRACTS, FOLDER, current_file
+from .formats import UnknownFormat
 from .record import InvalidInput, Record
 
 R = TypeVar("R", bound=Record)
@@ -99,7 +100,7 @@ class SingleObject:
         if reading is not None:
             return reading, message[10:]
         if message[:2] == b"\xc3\x01":
-            raise InvalidInput("unknown-schema", f"no known schema has the fingerprint {message[2:10].hex()}")
+            raise UnknownFormat(f"no known schema has the fingerprint {message[2:10].hex()}")
         hint = ": if it has Confluent's framing, name the registry" if message[:1] == b"\0" else ""
         raise InvalidInput(
             "not-avro", f"the message does not start with C3 01, Avro's single-object marker{hint}"

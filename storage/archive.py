@@ -76,7 +76,7 @@ class Archive:
         query = select(column.operation_id, column.journal_offset, column.payload)
         query = query.order_by(column.operation_id, column.journal_offset)
         if facts_only:
-            query = query.where(column.facts > 0)
+            query = query.where(tables.HAS_FACTS)
         for first in range(0, len(operation_ids), _IDS_PER_QUERY):
             ids = operation_ids[first : first + _IDS_PER_QUERY]
             with self.engine.connect() as connection:

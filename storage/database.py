@@ -1,6 +1,5 @@
 """Opening the archive, and bringing its schema up to date."""
 
-from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -8,13 +7,16 @@ from alembic import command
 from alembic.config import Config
 from alembic.runtime.migration import MigrationContext
 from alembic.script import ScriptDirectory
-from sqlalchemy import Connection, Engine, Table, create_engine, event, make_url, text
-from sqlalchemy.dialects import postgresql, sqlite
+from sqlalchemy import Connection, Engine, create_engine, event, make_url, select, text
 from sqlalchemy.exc import DataError, DBAPIError, IntegrityError, StatementError
 
 from ..schemas.record import InvalidInput
+from .operations import describe_operations
+from .tables import operations
 
 _MIGRATION_LOCK = 0x70657269  # any number that all workers share
+_DESCRIBED_AS_NOW = "0004"
+"""The first format whose `operations` table follows today's rules. An older one is filled in again."""
 _TIMEOUTS = {"connect_timeout": "5", "keepalives_idle": "30", "tcp_user_timeout": "60000"}
 """So that a server that has vanished is an error, not a wait without end."""
 _UNESCAPED = "--database has a bad host or port: in a password, write @ as %40, : as %3A and / as %2F"
@@ -47,13 +49,6 @@ def connect(url: str, *, create: bool = False) -> Engine:
 def _share_sqlite(connection: Any, _: object) -> None:
     connection.execute("PRAGMA busy_timeout = 60000")
     connection.execute("PRAGMA journal_mode = WAL")
-
-
-def insert_new(connection: Connection, table: Table, rows: Sequence[Mapping[str, Any]]) -> None:
-    """Insert the rows whose keys are not there yet."""
-    insert = postgresql.insert if connection.dialect.name == "postgresql" else sqlite.insert
-    if rows:
-        connection.execute(insert(table).on_conflict_do_nothing(), rows)
 
 
 def refuses_row(error: Exception) -> bool:
@@ -91,10 +86,13 @@ def archive_format(connection: Connection) -> str | None:
 
 
 def migrate(engine: Engine) -> None:
+    """Create the archive, or lift one of an older format to the current one."""
     config = _migrations()
     with engine.begin() as connection:
         if engine.dialect.name == "postgresql":
             connection.execute(text("SELECT pg_advisory_xact_lock(:lock)"), {"lock": _MIGRATION_LOCK})
-        archive_format(connection)
+        found = archive_format(connection)
         config.attributes["connection"] = connection
         command.upgrade(config, "head")
+        if found and found < _DESCRIBED_AS_NOW:
+            describe_operations(connection, connection.scalars(select(operations.c.operation_id)).all())

@@ -1,8 +1,9 @@
 """Taking operations out of the archive: one patient's, or all that are past keeping."""
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from io import BytesIO
+from typing import NamedTuple
 
 from fastavro import schemaless_writer
 from sqlalchemy import (
@@ -19,12 +20,12 @@ from sqlalchemy import (
     tuple_,
 )
 
-from ..schemas import internal
-from ..schemas.journal import JournalEntry
+from ..schemas.patients import Identities, Ownership
+from ..schemas.timeline import standing
 from . import tables
-from .database import insert_new
+from .operations import events_of
+from .statements import id_chunks, insert_new
 
-_IDS_PER_QUERY = 500
 _OF_OPERATIONS = [
     t for t in tables.metadata.sorted_tables if "operation_id" in t.c and t is not tables.erased
 ]
@@ -33,27 +34,46 @@ _OF_OPERATIONS = [
 def erased_among(connection: Connection, operation_ids: Collection[str]) -> set[str]:
     """Ask in the transaction that writes: an erasure then waits for it, and so cannot miss its rows."""
     column = tables.erased.c.operation_id
-    queries = (select(column).where(column.in_(ids)) for ids in _chunks(operation_ids))
+    queries = (select(column).where(column.in_(ids)) for ids in id_chunks(operation_ids))
     return {name for query in queries for name in connection.scalars(query)}
 
 
-def operations_of(connection: Connection, pseudonyms: Collection[str]) -> list[str]:
-    """A patient's operations, under these ids and any that were merged with them.
+class Mentions(NamedTuple):
+    """The operations whose journals hold one of some patients' ids."""
 
-    An operation that was filed under the patient by mistake, and then corrected, is someone else's.
-    """
-    known, unsearched, column = set(pseudonyms), set(pseudonyms), tables.journal.c
+    theirs: list[str]
+    others: list[str]
+    """Someone else's, or in dispute. Something of the patients' was filed under them, as by mistake."""
+
+
+def operations_naming(connection: Connection, pseudonyms: Collection[str]) -> Mentions:
+    """Find these patients' operations, under their own ids and any whose merge with them stands."""
+    ownerships: dict[str, Ownership] = {}
+    identities = Identities()
+    searched: set[str] = set()
+    unsearched = set(pseudonyms)
     while unsearched:
-        mentions = or_(*(_holds(connection, column.payload, name) for name in unsearched))
-        merged: set[str] = set()
-        for payload in connection.scalars(select(column.payload).where(column.facts > 0, mentions)):
-            for event in (fact.event for fact in internal.decode(payload, JournalEntry).facts):
-                if event.merge and event.patient_id:
-                    pair = {event.patient_id, event.merge.former_patient_id}
-                    merged |= pair if pair & known else set()
-        known, unsearched = known | merged, merged - known
-    row = tables.operations.c
-    return sorted(connection.scalars(select(row.operation_id).where(row.patient_id.in_(known))))
+        ownerships |= _ownerships_naming(connection, unsearched)
+        identities = Identities(merge for ownership in ownerships.values() for merge in ownership.merges)
+        searched |= unsearched
+        unsearched = {alias for patient_id in searched for alias in identities.group(patient_id)} - searched
+    theirs = {name for name, ownership in ownerships.items() if _belongs_to(ownership, searched)}
+    return Mentions(sorted(theirs), sorted(ownerships.keys() - theirs))
+
+
+def _belongs_to(ownership: Ownership, patient_ids: set[str]) -> bool:
+    return bool(ownership.patient_ids) and ownership.patient_ids <= patient_ids
+
+
+def _ownerships_naming(connection: Connection, patient_ids: set[str]) -> dict[str, Ownership]:
+    column = tables.journal.c
+    holding = or_(*(_holds(connection, column.payload, patient_id) for patient_id in patient_ids))
+    found = connection.scalars(select(column.operation_id).where(tables.HAS_FACTS, holding).distinct()).all()
+    # An operation whose every event was withdrawn is still that of the patient whom they named.
+    return {
+        name: Ownership.of(standing(events) or [event for event in events if not event.merge])
+        for name, events in events_of(connection, found).items()
+    }
 
 
 def operations_before(connection: Connection, at: int) -> list[str]:
@@ -75,7 +95,7 @@ def delete_operations(connection: Connection, operation_ids: Collection[str]) ->
     """Returns how many rows went."""
     return sum(
         connection.execute(delete(table).where(table.c.operation_id.in_(ids))).rowcount
-        for ids in _chunks(operation_ids)
+        for ids in id_chunks(operation_ids)
         for table in _OF_OPERATIONS
     )
 
@@ -110,8 +130,3 @@ def delete_letters(connection: Connection, which: ColumnElement[bool]) -> None:
 def _holds(connection: Connection, column: ColumnElement[bytes], name: str) -> ColumnElement[bool]:
     find = func.pg_catalog.position if connection.dialect.name == "postgresql" else func.instr
     return find(column, literal(name.encode(), LargeBinary)) > 0
-
-
-def _chunks(names: Collection[str]) -> Iterator[list[str]]:
-    listed = list(names)
-    return (listed[i : i + _IDS_PER_QUERY] for i in range(0, len(listed), _IDS_PER_QUERY))

@@ -8,7 +8,7 @@ from sqlalchemy import ColumnElement, Engine, and_, func, select
 
 from ..schemas.dead_letters import DeadLetter
 from . import tables
-from .database import insert_new
+from .statements import insert_new
 
 _LETTER, _RETRY = tables.dead_letters.c, tables.retries.c
 _JOINED = tables.dead_letters.outerjoin(

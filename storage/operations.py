@@ -1,89 +1,116 @@
-"""The `operations` table, by which people select operations. No score reads it."""
+"""The `operations` table, by which people select operations. No score reads it.
 
-from collections.abc import Iterable
+A row's span of time only grows, so each batch widens it. The rest describes the events that stand, and is
+worked out again from the journal whenever a batch may have changed it.
+"""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
-import msgspec
-from sqlalchemy import Connection, bindparam, case, func, select
+from sqlalchemy import Connection, bindparam, case, func, select, update
 from sqlalchemy.dialects import postgresql, sqlite
 
-from ..schemas.his import HisEvent, Step
+from ..schemas import internal
+from ..schemas.his import HisEvent
 from ..schemas.journal import JournalEntry
-from .tables import operations
+from ..schemas.patients import Ownership
+from ..schemas.timeline import Timeline, standing, transition_of
+from .statements import id_chunks
+from .tables import HAS_FACTS, journal, operations
 
-_DESCRIBING = ("patient_id", "location", "procedure", "in_room_at")
+_SPAN = (operations.c.operation_id, operations.c.first_at, operations.c.last_at)
 
 
-class _Row(msgspec.Struct, gc=False):
-    operation_id: str
-    first_at: int
-    last_at: int
-    patient_id: str | None = None
-    location: str | None = None
-    procedure: str | None = None
-    in_room_at: int | None = None
-
-    def take(self, event: HisEvent) -> None:
-        self.first_at, self.last_at = (
-            min(self.first_at, event.occurred_at),
-            max(self.last_at, event.occurred_at),
+def note_operations(connection: Connection, entries: Sequence[JournalEntry]) -> None:
+    """Bring the table up to date with entries that this transaction has written to the journal."""
+    _widen_spans(connection, _spans(entries))
+    new_events: dict[str, list[HisEvent]] = defaultdict(list)
+    for entry in entries:
+        if entry.facts:
+            new_events[entry.operation_id] += (fact.event for fact in entry.facts)
+    for ids in id_chunks(new_events):
+        owners = connection.execute(
+            select(operations.c.operation_id, operations.c.patient_id).where(
+                operations.c.operation_id.in_(ids)
+            )
         )
-        self.patient_id = event.patient_id or self.patient_id
-        if event.booking:
-            self.procedure = event.booking.procedure or self.procedure
-            if self.in_room_at is None or not self.location:  # the room entered outranks the plan
-                self.location = event.booking.location or self.location
-        elif event.milestone and event.milestone.step is Step.IN_ROOM:
-            self.in_room_at = event.occurred_at
-            self.location = event.milestone.location or self.location
+        changed = [name for name, owner in owners if not all(_routine(e, owner) for e in new_events[name])]
+        describe_operations(connection, changed)
 
 
-def describe_operations(connection: Connection, entries: Iterable[JournalEntry]) -> None:
-    """Merge what these entries say into the table. Rows are locked in one order, so sinks cannot deadlock."""
-    if not (rows := [row for _, row in sorted(_rows(entries).items())]):
+def describe_operations(connection: Connection, operation_ids: Collection[str]) -> None:
+    """Set each operation's patient, theatre, procedure and entry to the room from its standing events."""
+    statement = update(operations).where(operations.c.operation_id == bindparam("described"))
+    for ids in id_chunks(operation_ids):
+        rows = [
+            {"described": name, **_description(events)} for name, events in events_of(connection, ids).items()
+        ]
+        if rows:
+            connection.execute(statement, rows)
+
+
+def events_of(connection: Connection, operation_ids: Collection[str]) -> dict[str, list[HisEvent]]:
+    """Every revision of every HIS event in these operations' journals."""
+    query = select(journal.c.operation_id, journal.c.payload).where(HAS_FACTS)
+    events: dict[str, list[HisEvent]] = defaultdict(list)
+    for ids in id_chunks(operation_ids):
+        for name, payload in connection.execute(query.where(journal.c.operation_id.in_(ids))):
+            events[name] += (fact.event for fact in internal.decode(payload, JournalEntry).facts)
+    return events
+
+
+def _routine(event: HisEvent, owner: str | None) -> bool:
+    """Whether an event is sure to leave the description as it is, as most doses and results do."""
+    revises = event.revision > 0 or event.withdrawal is not None
+    return not (revises or event.merge or transition_of(event)) and event.patient_id in (None, owner)
+
+
+def _description(revisions: Iterable[HisEvent]) -> dict[str, Any]:
+    events = standing(revisions)
+    timeline = Timeline.of(events)
+    return {
+        "patient_id": Ownership.of(events).patient(),
+        "location": timeline.theatre,
+        "procedure": timeline.procedure,
+        "in_room_at": timeline.in_room_at,
+    }
+
+
+def _spans(entries: Iterable[JournalEntry]) -> list[tuple[str, int, int]]:
+    """Each operation with the first and last time that its entries tell of, in order of id."""
+    times: dict[str, list[int]] = defaultdict(list)
+    for entry in entries:
+        if entry.samples:
+            times[entry.operation_id] += entry.samples.first_at, entry.samples.last_at
+        for fact in entry.facts:
+            times[entry.operation_id].append(fact.event.occurred_at)
+    return [(name, min(told), max(told)) for name, told in sorted(times.items())]
+
+
+def _widen_spans(connection: Connection, spans: list[tuple[str, int, int]]) -> None:
+    """This locks the rows, in one order: two sinks can neither deadlock nor describe an operation at once."""
+    if not spans:
         return
+    names = [column.name for column in _SPAN]
     if connection.dialect.name != "postgresql":
-        connection.execute(_merging(sqlite.insert(operations)), list(map(msgspec.structs.asdict, rows)))
+        rows = [dict(zip(names, span, strict=True)) for span in spans]
+        connection.execute(_widening(sqlite.insert(operations)), rows)
         return
     # One statement for them all: a live poll has as many operations as it has entries.
     arrays = (
-        bindparam(
-            None, [getattr(row, column.name) for row in rows], postgresql.ARRAY(column.type, dimensions=1)
-        )
-        for column in operations.columns
+        bindparam(None, list(values), postgresql.ARRAY(column.type, dimensions=1))
+        for column, values in zip(_SPAN, zip(*spans, strict=True), strict=True)
     )
-    names = operations.columns.keys()
     given = select(func.unnest(*arrays).table_valued(*names).render_derived())
-    connection.execute(_merging(postgresql.insert(operations).from_select(names, given)))
+    connection.execute(_widening(postgresql.insert(operations).from_select(names, given)))
 
 
-def _rows(entries: Iterable[JournalEntry]) -> dict[str, _Row]:
-    rows: dict[str, _Row] = {}
-    for entry in entries:
-        name, samples = entry.operation_id, entry.samples
-        if samples:
-            if (row := rows.get(name)) is None:
-                row = rows[name] = _Row(name, samples.first_at, samples.last_at)
-            if samples.first_at < row.first_at:
-                row.first_at = samples.first_at
-            if samples.last_at > row.last_at:
-                row.last_at = samples.last_at
-        for fact in entry.facts:
-            at = fact.event.occurred_at
-            rows.setdefault(name, _Row(name, at, at)).take(fact.event)
-    return rows
-
-
-def _merging(statement: postgresql.Insert | sqlite.Insert) -> Any:
-    old, new = operations.c, statement.excluded
-    only_planned = old.in_room_at.is_not(None) & new.in_room_at.is_(None)
-    merged = {
-        **{name: func.coalesce(new[name], old[name]) for name in _DESCRIBING},
-        "location": case(
-            (only_planned, func.coalesce(old.location, new.location)),
-            else_=func.coalesce(new.location, old.location),
-        ),
+def _widening(statement: postgresql.Insert | sqlite.Insert) -> Any:
+    old = operations.c
+    new = statement.excluded
+    wider = {
         "first_at": case((new.first_at < old.first_at, new.first_at), else_=old.first_at),
         "last_at": case((new.last_at > old.last_at, new.last_at), else_=old.last_at),
     }
-    return statement.on_conflict_do_update(index_elements=["operation_id"], set_=merged)
+    return statement.on_conflict_do_update(index_elements=["operation_id"], set_=wider)

@@ -4,10 +4,10 @@ from collections.abc import Mapping
 
 from sqlalchemy import Connection, Engine, inspect, select
 
-from ..schemas.checks import pseudonym
+from ..schemas.patients import pseudonym
 from ..schemas.record import InvalidInput
 from . import tables
-from .database import insert_new
+from .statements import insert_new
 
 Pins = Mapping[str, str]
 

@@ -47,7 +47,7 @@ def entries_after(
     """Each operation's entries after its offset, in order."""
     query = select(_journal.journal_offset, _journal.payload).order_by(_journal.journal_offset)
     if facts_only:
-        query = query.where(_journal.facts > 0)
+        query = query.where(tables.HAS_FACTS)
     tails = [and_(_journal.operation_id == key, _journal.journal_offset > at) for key, at in offsets.items()]
     for first in range(0, len(tails), _IDS_PER_QUERY):
         with archive.engine.connect() as connection:

@@ -16,6 +16,7 @@ from sqlalchemy import (
     Table,
     Text,
     TypeDecorator,
+    literal_column,
 )
 
 from ..schemas.record import as_datetime, instant
@@ -58,6 +59,10 @@ journal = Table(
     Column("facts", Integer, nullable=False),
     Column("payload", LargeBinary, nullable=False),
 )
+
+HAS_FACTS = journal.c.facts > literal_column("0")
+"""With no parameter, so that a planner can tell that the index below serves."""
+Index("ix_journal_facts", journal.c.operation_id, postgresql_where=HAS_FACTS, sqlite_where=HAS_FACTS)
 
 
 def _events(name: str, order: str, *columns: Column[Any]) -> Table:

@@ -13,11 +13,12 @@ from sqlalchemy.exc import DBAPIError
 from ..schemas import internal, wire
 from ..schemas.dead_letters import DeadLetter
 from ..schemas.journal import JournalEntry
+from ..schemas.outcomes import topic_of
 from ..schemas.outputs import AlertEvent, BundleCopy, GraphNode, Notice, Output, RiskEvent, SetupEvent
 from ..schemas.record import as_datetime
 from . import tables
-from .database import insert_new
-from .operations import describe_operations
+from .operations import note_operations
+from .statements import insert_new
 
 Row = tuple[Any, ...]
 """In the order of its table's columns."""
@@ -30,7 +31,7 @@ def table_for(event: Output) -> Table:
         return _TABLES[type(event)]
     if event.shadow:
         return tables.shadow_risk
-    return tables.pain_risk if event.outcome == "pain" else tables.surgical_risk
+    return tables.metadata.tables[topic_of(event.outcome)]
 
 
 class Batch:
@@ -67,7 +68,7 @@ class Batch:
             rows, names = self._rows.get(table), table.columns.keys()
             if rows and not (connection.dialect.name == "postgresql" and _copied(connection, table, rows)):
                 insert_new(connection, table, [dict(zip(names, row, strict=True)) for row in rows])
-        describe_operations(connection, self._entries)
+        note_operations(connection, self._entries)
 
 
 @cache

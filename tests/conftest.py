@@ -10,6 +10,7 @@ from pathlib import Path
 import hypothesis
 import pytest
 
+from periop.storage.archive import Archive
 from periop.streams.kafka.admin import admin_client, create_topics
 from periop.streams.kafka.cluster import Cluster
 from support.services import Unavailable
@@ -68,6 +69,15 @@ def database(postgres):
     """The URL of an empty PostgreSQL database."""
     with new_database(postgres) as url:
         yield url
+
+
+@pytest.fixture(params=["sqlite", "postgresql"])
+def archive(request, tmp_path):
+    """An empty archive in each database."""
+    url = f"sqlite:///{tmp_path}/a.db" if request.param == "sqlite" else request.getfixturevalue("database")
+    archive = Archive.open(url, create=True)
+    yield archive
+    archive.engine.dispose()
 
 
 @pytest.fixture(scope="session")

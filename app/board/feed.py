@@ -12,11 +12,10 @@ from dataclasses import dataclass, field, replace
 
 from ...schemas.his import HisEvent
 from ...schemas.outputs import SEQUENCE_STRIDE, AlertEvent, RiskEvent
-from ...schemas.timeline import ENDED, Phase
+from ...schemas.timeline import ENDED, Phase, Timeline, standing
 from ...storage import recent, tables
 from ...storage.archive import Archive
 from ...streams.client import Event
-from ...streams.engine.chart import Course, standing
 from ...streams.kafka.cluster import Cluster
 from ..display.errors import explain
 from ..display.following import LOST_AFTER_S, Follower
@@ -40,7 +39,7 @@ def published(archive: Archive, operation_ids: Sequence[str]) -> list[Event]:
 class _Charted:
     head: recent.Head
     events: tuple[HisEvent, ...] = ()
-    course: Course = field(default_factory=Course)
+    timeline: Timeline = field(default_factory=Timeline)
     facts_offset: int = -1
 
 
@@ -55,7 +54,7 @@ class Feed:
     @property
     def theatres(self) -> set[str]:
         """Those in recent use, so that a tile keeps its place between operations."""
-        used = (charted for charted in self._charted.values() if charted.course.in_room_at is not None)
+        used = (charted for charted in self._charted.values() if charted.timeline.in_room_at is not None)
         return {charted.head.location for charted in used if charted.head.location}
 
     @property
@@ -74,13 +73,15 @@ class Feed:
         for event in history:
             self.suite.update(event)
         for key, charted in self._charted.items():
-            case, course = self.suite.case(key), charted.course
+            case, timeline = self.suite.case(key), charted.timeline
             case.procedure, case.data_at = charted.head.procedure, max(case.data_at, charted.head.last_at)
             # With no milestone, only a score can tell that vitals have put the operation in the room.
             phase = (
-                case.phase if course.phase is Phase.BOOKED and case.phase is Phase.IN_ROOM else course.phase
+                case.phase
+                if timeline.phase is Phase.BOOKED and case.phase is Phase.IN_ROOM
+                else timeline.phase
             )
-            case.place(charted.facts_offset * SEQUENCE_STRIDE, phase, course.location)
+            case.place(charted.facts_offset * SEQUENCE_STRIDE, phase, timeline.location)
         self._polled_at = time.monotonic()
 
     def _read(self, alerting: Collection[str]) -> tuple[dict[str, _Charted], list[Event]]:
@@ -98,10 +99,10 @@ class Feed:
             held = self._charted.get(key) or _Charted(head)
             if key in events:
                 facts = (*held.events, *events[key])
-                found[key] = _Charted(head, facts, Course.of(standing(facts)), offsets[key])
+                found[key] = _Charted(head, facts, Timeline.of(standing(facts)), offsets[key])
             else:
                 found[key] = replace(held, head=head)
-        new = [key for key in found.keys() - read_to.keys() if found[key].course.phase not in ENDED]
+        new = [key for key in found.keys() - read_to.keys() if found[key].timeline.phase not in ENDED]
         return found, published(self._archive, new) if new else []
 
 

@@ -4,19 +4,22 @@ from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from threading import Lock
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import msgspec
 
-from ...evaluation.labels import LabelRule, events_of, label
-from ...models.bundle import Manifest
+from ...evaluation.labels import label
+from ...models.manifest import Manifest
 from ...schemas.his import HisEvent
-from ...schemas.outputs import SEQUENCE_STRIDE, AlertEvent, Neighbour, Outcome, RiskEvent, SetupEvent
+from ...schemas.journal import Journalled, standing_events
+from ...schemas.outcomes import LabelRule, OutcomeName
+from ...schemas.outputs import SEQUENCE_STRIDE, AlertEvent, Neighbour, RiskEvent, SetupEvent
+from ...schemas.samples import Values
+from ...schemas.timeline import standing
 from ...storage import recent, tables
 from ...storage.archive import Archive
 from ...streams.engine import Engine, EngineSettings, Setup
-from ...streams.engine.chart import standing
-from ...streams.engine.medians import Times, Values
+from ...streams.engine.medians import Times
 from ...streams.engine.operation import Operation, Status
 from ..display.suite import Case
 from .feed import published
@@ -60,6 +63,15 @@ class _Folded:
     offset: int = -1
     events: list[HisEvent] = field(default_factory=list)
 
+    def take(self, entries: Sequence[Journalled]) -> None:
+        """Fold more entries. A rebooking may start the operation afresh, and the page then follows that."""
+        operation_id = self.operation.status.operation_id
+        for entry in entries:
+            self.engine.plan([entry])
+            held = self.engine.operations.get(operation_id)
+            if held and not held.status.freed:
+                self.operation = held
+
 
 class OperationDetails:
     """Keeps recent operations folded, so that a live page costs only the entries that are new."""
@@ -83,12 +95,14 @@ class OperationDetails:
             monitor.update_medians()
             minutes, vitals = monitor.minutes, dict(zip(monitor.channels, monitor.medians.T, strict=True))
             events = standing(folded.events)
-            case.place((folded.offset + 1) * SEQUENCE_STRIDE - 1, operation.phase, operation.course.location)
+            case.place(
+                (folded.offset + 1) * SEQUENCE_STRIDE - 1, operation.phase, operation.timeline.location
+            )
         case.procedure, case.data_at = heads[0].procedure, heads[0].last_at
         outputs = published(self._archive, [operation_id])
         for event in outputs:
             case.update(event)
-        ordered = [series for series in (case.series.get("pain"), *case.surgical) if series]
+        ordered = [series for series in (case.pain, *case.surgical) if series]
         scores = [event for event in outputs if isinstance(event, RiskEvent)]
         risks = [self._risk([s for s in scores if s.outcome == o.newest.outcome], setup) for o in ordered]
         alerts = [event for event in outputs if isinstance(event, AlertEvent)]
@@ -101,7 +115,7 @@ class OperationDetails:
             folded = _Folded(Engine([], settings=settings), Operation(Status(operation_id)))
             folded.engine.operations[operation_id] = folded.operation
         if entries := list(recent.entries_after(self._archive, {operation_id: folded.offset})):
-            folded.engine.fold(entries)
+            folded.take(entries)
             folded.events += (fact.event for _, entry in entries for fact in entry.facts)
             folded.offset = entries[-1].offset
         self._folded[operation_id] = folded
@@ -110,7 +124,7 @@ class OperationDetails:
         return folded
 
     def _risk(self, scores: list[RiskEvent], setup: Setup | None) -> Risk:
-        newest, outcome = scores[-1], cast(Outcome, scores[-1].outcome)
+        newest, outcome = scores[-1], scores[-1].outcome
         explained = next((score for score in reversed(scores) if score.probability is not None), None)
         manifest = self._manifest(newest.bundle)
         threshold = None
@@ -125,14 +139,14 @@ class OperationDetails:
             self._manifests[digest] = bundle.manifest
         return self._manifests.get(digest)
 
-    def _fared(self, neighbours: Sequence[Neighbour], outcome: Outcome, rule: LabelRule) -> list[Similar]:
+    def _fared(self, neighbours: Sequence[Neighbour], outcome: OutcomeName, rule: LabelRule) -> list[Similar]:
         """The graph holds no outcome for this site's own operations, but the archive may."""
         ids = [neighbour.operation_id for neighbour in neighbours if neighbour.operation_id]
         heads = {head.operation_id: head for head in recent.heads(self._archive, ids=ids)}
         labels = {}
         for journal in self._archive.journals(list(heads), facts_only=True):
             key = journal[0].entry.operation_id
-            labels[key] = label(outcome, events_of(journal), heads[key].began_at, rule)
+            labels[key] = label(outcome, standing_events(journal), heads[key].began_at, rule)
         return [
             Similar(n, heads.get(n.operation_id or ""), labels.get(n.operation_id or "", n.had_outcome))
             for n in neighbours

@@ -13,16 +13,18 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from sqlalchemy.exc import SQLAlchemyError
 from yarl import URL
 
+from ...schemas.outcomes import OUTCOMES
 from ...schemas.timeline import RANK, Phase
 from ...storage import recent
 from ...storage.archive import Archive
 from ...streams.kafka.cluster import Cluster
 from ...streams.kafka.wall_clock import wall_clock
 from ..display import display_text
+from ..display.suite import is_pain
 from .access import HEADERS, guard
 from .feed import Feed
 from .operation_detail import OperationDetails
-from .timeline import Timeline, sparkline
+from .time_chart import TimeChart, sparkline
 from .wall import Wall
 
 PAGE_SIZE = 50
@@ -36,6 +38,7 @@ _templates = Environment(
     lstrip_blocks=True,
 )
 _templates.globals |= {"words": display_text, "sparkline": sparkline, "Phase": Phase, "RANK": RANK}
+_templates.globals["usual_pain"] = next(filter(is_pain, OUTCOMES))
 _templates.filters["factor"] = display_text.factor
 
 
@@ -55,7 +58,7 @@ class Pages:
         detail = await asyncio.to_thread(self._details.read, operation_id)
         if detail is None:
             return self._page("notice", 404, heading="No such operation", detail=operation_id)
-        return self._page("operation", detail=detail, timeline=Timeline(detail, self._now()))
+        return self._page("operation", detail=detail, timeline=TimeChart(detail, self._now()))
 
     async def operations(self, request: web.Request) -> web.Response:
         def read() -> list[recent.Head]:

@@ -1,9 +1,10 @@
 """periop erase, periop prune"""
 
 import json
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Annotated
 
-from typer import BadParameter, Option, Typer, confirm
+from typer import BadParameter, Option, Typer, confirm, echo
 
 from .flags.common import Broker, Database, Json, SettingsFile
 
@@ -14,7 +15,7 @@ if TYPE_CHECKING:
 app = Typer()
 
 Yes = Annotated[bool, Option("--yes", help="Do not ask first.")]
-DryRun = Annotated[bool, Option("--dry-run", help="Only count what would go.")]
+DryRun = Annotated[bool, Option("--dry-run", help="Only say what would go.")]
 
 
 @app.command()
@@ -38,6 +39,8 @@ def erase(
     removal = erasure_of(
         settings.archive(), patient or (), operation or (), settings.key() if patient else b""
     )
+    for line in _listing(removal):
+        echo(line, err=as_json)
     _carry_out(removal, settings, yes, dry_run, as_json)
 
 
@@ -68,6 +71,21 @@ def prune(
     _carry_out(removal, settings, yes, dry_run, as_json)
 
 
+def _listing(removal: "Removal") -> Iterator[str]:
+    """A line for each operation that would go, and for each that names the patient but stays."""
+    from ...schemas.record import as_datetime
+    from ...storage.archive import Selection
+    from ...streams.operating.maintenance import SPARED_BECAUSE
+    from ..display.display_text import printable
+
+    if removal.operation_ids:
+        for row in removal.archive.operations(Selection(operation_ids=removal.operation_ids)):
+            began = f"{as_datetime(row.began_at):%Y-%m-%d %H:%M} UTC"
+            yield printable("  ".join(filter(None, (row.operation_id, began, row.location, row.procedure))))
+    for operation_id in removal.spared:
+        yield printable(f"keeping {operation_id}, {SPARED_BECAUSE}")
+
+
 def _carry_out(removal: "Removal", settings: "Settings", yes: bool, dry_run: bool, as_json: bool) -> None:
     import asyncio
 
@@ -75,11 +93,14 @@ def _carry_out(removal: "Removal", settings: "Settings", yes: bool, dry_run: boo
 
     counts = {"operations": len(removal.operation_ids), "dead_letters": removal.count_letters()}
     what = "{operations:,} operations and {dead_letters:,} dead letters".format(**counts)
+    report: dict[str, object] = {**counts}
+    if removal.for_good:
+        report |= {"operation_ids": removal.operation_ids, "kept": removal.spared}
     if dry_run:
-        print(json.dumps(counts | {"removed": False}) if as_json else f"would remove {what}")
+        print(json.dumps(report | {"removed": False}) if as_json else f"would remove {what}")
         return
     if any(counts.values()) and not yes:
         confirm(f"Remove {what}? This cannot be undone.", abort=True, err=True)
     nodes = asyncio.run(removal.carry_out(settings.cluster(), wall_clock()))
     summary = f"removed {what}, and {nodes:,} nodes of the live graph"
-    print(json.dumps(counts | {"graph_nodes": nodes, "removed": True}) if as_json else summary)
+    print(json.dumps(report | {"graph_nodes": nodes, "removed": True}) if as_json else summary)

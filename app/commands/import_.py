@@ -11,7 +11,7 @@ from .flags.common import Broker, Database, Json, SettingsFile
 
 if TYPE_CHECKING:
     from ...feeds.importers.intake import Intake
-    from ...streams.packing import Recording
+    from ...feeds.recording import Recording
 
 app = Typer()
 

@@ -7,14 +7,15 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import BadParameter, Option, Typer
 
+from ...models.methods import MethodName
+from ...schemas.outcomes import OutcomeName
 from .flags.common import Database, Json, SettingsFile
-from .flags.training_data import ConfigFile, OutcomeName, Seed, Source, TableFile, config_for
+from .flags.training_data import ConfigFile, Seed, Source, TableFile, config_for
 
 if TYPE_CHECKING:
     from ...evaluation.studies.tables import StudyTable
     from ...evaluation.training_config import TrainingConfig
     from ...evaluation.training_set import TrainingSet
-    from ...models.bundle import Method
     from ...models.cohort import Cohort, Progress
 
 app = Typer(name="study", help="Regenerate a paper's tables on your data, as Markdown.", no_args_is_help=True)
@@ -45,13 +46,13 @@ def nl_src(
 ) -> None:
     """Baselines and published scores under each training mode, the top 15, importance and interactions."""
     from ...evaluation.studies import nl_src as paper
-    from ...models.gbdt.settings import GbdtSettings
+    from ...models.gbdt.settings import read_settings
     from ..display.progress import task_bars
     from ..settings import Settings
 
     config = config_for(config_file, table)
     source = Source(Settings.load(settings_file, database=database), table)
-    settings = GbdtSettings.of(config.gbdt)
+    settings = read_settings(config.settings("gbdt"))
     for mode in modes or ():
         if mode not in paper.MODES:
             raise BadParameter(f"--mode is one of {', '.join(paper.MODES)}")
@@ -83,7 +84,12 @@ def doseformer(
     with task_bars() as progress:
         data, test = _cohorts(source, test_database, outcome, "doseformer", config, progress)
         tables = study(
-            data.cohort, config.doseformer, test=test, seed=seed, progress=progress, figures=figures
+            data.cohort,
+            config.settings("doseformer"),
+            test=test,
+            seed=seed,
+            progress=progress,
+            figures=figures,
         )
     _print(tables, data, config, as_json)
 
@@ -92,7 +98,7 @@ def _cohorts(
     source: Source,
     test_database: str | None,
     outcome: OutcomeName,
-    method: "Method",
+    method: MethodName,
     config: "TrainingConfig",
     progress: "Progress",
 ) -> "tuple[TrainingSet, Cohort | None]":

@@ -2,13 +2,15 @@
 
 import json
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated
 
 from typer import BadParameter, Option, Typer
 
+from ...models.methods import MethodName
+from ...schemas.outcomes import OutcomeName
 from .flags.common import Database, Json, SettingsFile
 from .flags.selection import Procedures, Since, Theatres, Until
-from .flags.training_data import ConfigFile, OutcomeName, Seed, Source, TableFile, config_for
+from .flags.training_data import ConfigFile, Seed, Source, TableFile, config_for
 
 if TYPE_CHECKING:
     from ...models.bundle import Bundle
@@ -21,9 +23,7 @@ app = Typer()
 def train(
     out: Annotated[Path, Option(metavar="BUNDLE", help="The folder to write.")],
     outcome: Annotated[OutcomeName | None, Option(help="Needed unless --from gives it.")] = None,
-    method: Annotated[
-        Literal["doseformer", "gbdt"] | None, Option(help="Needed unless --from gives it.")
-    ] = None,
+    method: Annotated[MethodName | None, Option(help="Needed unless --from gives it.")] = None,
     config_file: ConfigFile = None,
     table: TableFile = None,
     start: Annotated[

@@ -49,8 +49,8 @@ def watch(
     import asyncio
     import sys
 
+    from ...schemas.outcomes import OUTCOMES
     from ...schemas.outputs import MONITOR
-    from ..display.display_text import OUTCOMES
     from ..display.watching import Filter, print_lines, show_table
     from ..settings import Settings
 

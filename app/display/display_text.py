@@ -1,18 +1,11 @@
 """How events read to a person, the same in the terminal, on the board and in FHIR."""
 
+from ...schemas.outcomes import OUTCOMES
 from ...schemas.outputs import MONITOR, AlertCause, AlertEvent, AlertState, Contribution, NoScore
 from ...schemas.record import DAY, HOUR, MINUTE, SECOND
 from ...schemas.timeline import Phase
 
 NOTICE = "Research software, not a medical device. It recommends no dose."
-
-OUTCOMES = {
-    "pain": "Pain on waking",
-    "death-30d": "30-day death",
-    "in-hospital-death": "Death in hospital",
-    "icu-stay": "ICU stay",
-}
-"""In the order that they are shown."""
 
 _FACTORS = {
     "age_years": "Age", "asa": "ASA", "bmi": "BMI", "classes": "Class", "elapsed_min": "Minutes in theatre",
@@ -40,7 +33,7 @@ def plain(symbol: str) -> str:
 
 
 def outcome(name: str) -> str:
-    return OUTCOMES.get(name, name)
+    return OUTCOMES[name].title if name in OUTCOMES else name
 
 
 def outcome_order(name: str) -> int:

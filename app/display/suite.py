@@ -6,7 +6,16 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import NamedTuple
 
-from ...schemas.outputs import AlertCause, AlertEvent, AlertState, Provenance, RiskEvent, Trigger
+from ...schemas.outcomes import topic_of
+from ...schemas.outputs import (
+    SEQUENCE_STRIDE,
+    AlertCause,
+    AlertEvent,
+    AlertState,
+    Provenance,
+    RiskEvent,
+    Trigger,
+)
 from ...schemas.record import HOUR, MINUTE
 from ...schemas.timeline import ENDED, MONITORED, Phase
 from ...streams.client import Event
@@ -88,7 +97,8 @@ class Case:
     """The time of its newest data."""
     placed_by: int = -1
     """The sequence number that the phase and location come from."""
-    freed: bool = False
+    freed_at: int = -1
+    """The journal offset at which the engine let go of it."""
     series: dict[str, Series] = field(default_factory=dict)
     changes: dict[str, AlertEvent] = field(default_factory=dict)
     """Each subject's newest."""
@@ -97,7 +107,8 @@ class Case:
         self.place(event.sequence, event.phase, event.location)
         if isinstance(event, RiskEvent):
             self.series.setdefault(event.outcome, Series(event)).add(event)
-            self.freed |= event.trigger is Trigger.CLOSED
+            if event.trigger is Trigger.CLOSED:
+                self.freed_at = max(self.freed_at, event.journal_offset)
             silence = event.trigger is Trigger.SILENCE
         else:
             if event.sequence >= self.changes.get(event.subject, event).sequence:
@@ -115,16 +126,22 @@ class Case:
         """Those that stand, the gravest first."""
         standing = (event for event in self.changes.values() if event.state is not AlertState.CLEARED)
         return sorted(
-            standing, key=lambda e: (e.state is not AlertState.ESCALATED, e.subject != "pain", e.subject)
+            standing, key=lambda e: (e.state is not AlertState.ESCALATED, not is_pain(e.subject), e.subject)
         )
+
+    @property
+    def pain(self) -> Series | None:
+        """The scores for the tile's pain lane."""
+        names = sorted(filter(is_pain, self.series), key=display_text.outcome_order)
+        return self.series[names[0]] if names else None
 
     @property
     def surgical(self) -> list[Series]:
         """Those with an alert first."""
         alerting = {event.subject for event in self.alerts}
-        names = sorted(
-            self.series.keys() - {"pain"}, key=lambda n: (n not in alerting, display_text.outcome_order(n))
-        )
+        pain = self.pain
+        names = [name for name, series in self.series.items() if series is not pain]
+        names.sort(key=lambda n: (n not in alerting, display_text.outcome_order(n)))
         return [self.series[name] for name in names]
 
     @property
@@ -133,7 +150,9 @@ class Case:
 
     @property
     def ended(self) -> bool:
-        return self.freed or self.phase in ENDED
+        """Whether it is over. A cancelled operation that is rebooked after being freed is not."""
+        freed = self.freed_at >= max(self.placed_by // SEQUENCE_STRIDE, 0)
+        return freed or self.phase in ENDED
 
     def data_late(self, now: int) -> bool:
         return self.phase in MONITORED and now - self.data_at > LATE_AFTER
@@ -163,6 +182,11 @@ class Suite:
                 del self.cases[case.operation_id]
         cases = (case for case in self.cases.values() if not case.ended)
         return sorted(cases, key=lambda case: (natural_order(case.location), case.operation_id))
+
+
+def is_pain(outcome: str) -> bool:
+    """Whether it is shown as pain, on a scale to 100%, and not as a surgical risk."""
+    return topic_of(outcome) == "pain_risk"
 
 
 def natural_order(name: str | None) -> tuple[bool, str]:

@@ -22,6 +22,7 @@ from ...feeds.simulator import Suite
 from ...feeds.stream import Timed
 from ...models.bundle import Bundle
 from ...schemas.checks import MAX_CLOCK_LEAD
+from ...schemas.outcomes import topic_of
 from ...schemas.outputs import AlertEvent, AlertState, RiskEvent, Trigger
 from ...schemas.record import DAY, MINUTE, SECOND, InvalidInput
 from ...storage.archive import Archive
@@ -51,7 +52,7 @@ class Tally:
         if isinstance(event, AlertEvent):
             self.events["alerts"] += event.state is AlertState.RAISED
         else:
-            self.events[event.outcome] += event.probability is not None
+            self.events[topic_of(event.outcome)] += event.probability is not None
             if event.trigger is Trigger.CLOSED:
                 self.closed.add(event.operation_id)
 
@@ -155,8 +156,8 @@ class Demo:
     def _summary(self, url: str) -> str:
         events = self._tally.events
         return (
-            f"{len(self._tally.closed)} simulated operations finished: {events['pain']} pain scores, "
-            f"{events['death-30d']} surgical scores, {events['alerts']} alerts.\n"
+            f"{len(self._tally.closed)} simulated operations finished: {events['pain_risk']} pain scores, "
+            f"{events['surgical_risk']} surgical scores, {events['alerts']} alerts.\n"
             f"Check them with: periop replay --verify --database {url}"
         )
 

@@ -9,9 +9,9 @@ import msgspec
 
 from ...schemas.journal import Journalled
 from ...schemas.outputs import Output, SetupEvent
+from ...schemas.record import NEVER
 from ...storage import tables
 from ...streams.engine import Setup
-from ...streams.engine.chart import NEVER
 from ...streams.engine.operation import Operation
 from .source import MissingBundle, Source
 

@@ -10,17 +10,17 @@ import msgspec
 import numpy as np
 
 from ...feeds.export.deidentifier import Deidentifier
+from ...feeds.recording import Recording
 from ...feeds.stream import merged, publish
 from ...schemas.his import HisEvent
-from ...schemas.journal import JournalEntry, Journalled, Samples, row_type
+from ...schemas.journal import JournalEntry, Journalled
+from ...schemas.kinds import kind_of
 from ...schemas.record import MINUTE, InvalidInput
-from ...schemas.vitals import CHANNELS
+from ...schemas.samples import Block, Samples
 from ...storage.archive import Archive, OperationRow
-from ...streams.engine.chart import FOLLOW_UP
 from ...streams.kafka.admin import create_topics
 from ...streams.kafka.cluster import Cluster
 from ...streams.kafka.wall_clock import wall_clock
-from ...streams.packing import Recording
 from ..provenance import source_of
 from .pool import Progress
 
@@ -75,7 +75,7 @@ async def republish(
 def _ends_at(journal: list[Journalled], *, follow_up: bool) -> int:
     samples = (entry.samples.last_at for _, entry in journal if entry.samples)
     events = (fact.event for _, entry in journal for fact in entry.facts)
-    times = (e.known_at for e in events if follow_up or e.pain or not isinstance(e.body, FOLLOW_UP))
+    times = (e.known_at for e in events if follow_up or e.pain or not kind_of(e).follow_up)
     return max([*samples, *times], default=0)
 
 
@@ -97,15 +97,14 @@ def _as_they_arrived(
 
 def _samples(operation_id: str, packs: list[Samples], shift: int) -> Recording:
     """In the order of the journal, late ones and repeats included."""
-    extra = tuple(dict.fromkeys(name for pack in packs for name in pack.extra_channels))
-    columns = {name: column for column, name in enumerate(CHANNELS + extra)}
-    rows = np.zeros(sum(pack.count for pack in packs), row_type(len(extra)))
-    rows["values"], stands, done = np.nan, np.ones(len(rows), bool), 0
+    rows, extra = Block.joined([pack.block for pack in packs])
+    stands = np.ones(len(rows), bool)
+    earlier = 0
     for pack in packs:
-        if span := pack.replaces:
-            stands[:done] &= (rows["at"][:done] < span.start) | (rows["at"][:done] >= span.end)
-        part, done = rows[done : done + pack.count], done + pack.count
-        part["at"] = pack.rows["at"]
-        part["values"][:, [columns[name] for name in CHANNELS + pack.extra_channels]] = pack.rows["values"]
+        if pack.replaces:
+            times = rows["at"][:earlier]
+            stands[:earlier] &= (times < pack.replaces.start) | (times >= pack.replaces.end)
+        earlier += pack.count
+    rows = rows[stands]
     rows["at"] += shift
-    return Recording(operation_id, [], rows[stands], extra)
+    return Recording(operation_id, [], rows, extra)

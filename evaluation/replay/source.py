@@ -42,7 +42,7 @@ class Source:
 
     def engine(self, setup: Setup) -> Engine:
         live, shadows = ([self.model(digest) for digest in group] for group in (setup.models, setup.shadows))
-        return Engine(live, shadows, setup.settings, setup.policy)
+        return Engine(live, shadows, setup.settings, setup.policy, setup.revision)
 
     def _bundle(self, digest: str) -> Bundle:
         for bundle in self._given:

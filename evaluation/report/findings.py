@@ -7,11 +7,11 @@ import numpy as np
 
 from ...models import metrics
 from ...models.metrics import Estimate
-from ...schemas.outputs import Outcome, Provenance
+from ...schemas.outcomes import LabelRule, OutcomeName
+from ...schemas.outputs import Provenance
 from ...schemas.record import InvalidInput
 from ...streams.engine.policy import Levels
 from ..drift import SCORE, Drift, drift, input_names
-from ..labels import LabelRule
 from .accuracy import Difference, RiskGroup, Stage, calibration_curve, over_time, overall
 from .burden import Budget, Burden, burden
 from .groups import Cell, Month, months, subgroups
@@ -47,7 +47,7 @@ class Judged(msgspec.Struct):
 
 class Report(msgspec.Struct):
     format: int
-    outcome: Outcome
+    outcome: OutcomeName
     label: LabelRule
     selected_from: str
     simulated: bool

@@ -5,7 +5,9 @@ from pathlib import Path
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
-from ...models.drawing import Chart, colour
+from ...models.drawing import Chart, Illustration, colour
+from ...models.methods import method_named
+from ...schemas.outcomes import OUTCOMES
 from ..drift import LARGE_PSI, SCORE
 from . import charts, wording
 from .findings import Report
@@ -25,6 +27,7 @@ def page(report: Report, sample: Sample) -> str:
     return environment.get_template("report.html").render(
         report=report,
         title=wording.outcome(report),
+        horizon=OUTCOMES[report.outcome].horizon.title,
         conclusions=list(wording.conclusions(report)),
         cautions=list(wording.cautions(report, sample)),
         accuracy_charts=charts.accuracy_charts(report, sample),
@@ -39,18 +42,11 @@ def page(report: Report, sample: Sample) -> str:
 
 
 def _inside(sample: Sample, index: int) -> list[Chart]:
-    # Imported here, so that a report on trees never loads torch.
-    bundle, traces = sample.contenders[index].bundle, sample.traces[index]
-    if bundle.manifest.method == "gbdt":
-        from ...models.gbdt import GbdtModel
-        from ...models.gbdt.figures import importance_chart, tree_chart
-
-        model = GbdtModel(bundle)
-        names, sources, _ = zip(*model.features.columns, strict=True)
-        return [importance_chart(model.booster, sources, colour(index)), tree_chart(model.booster, names)]
-    from ...models.doseformer import DoseFormerModel
-    from ...models.doseformer.figures import doseformer_charts
-
-    kept = ((traces[subject.operation_id], bool(subject.label)) for subject in sample.judged)
-    cases = [(trace.inputs, label, trace.probability) for trace, label in kept if trace.inputs]
-    return doseformer_charts(DoseFormerModel(bundle), cases)
+    """The figures that a bundle's method draws of its inside."""
+    bundle = sample.contenders[index].bundle
+    shown = []
+    for subject in sample.judged:
+        trace = sample.traces[index][subject.operation_id]
+        if trace.inputs:
+            shown.append(Illustration(trace.inputs, bool(subject.label), trace.probability))
+    return method_named(bundle.manifest.method).charts(bundle, shown, colour(index))

@@ -13,11 +13,12 @@ import numpy as np
 from ...models.bundle import Bundle
 from ...models.inputs import Floats
 from ...models.roster import Roster
+from ...schemas.outcomes import LabelRule
 from ...schemas.record import DAY, InvalidInput
 from ...storage.archive import OperationRow
 from ...storage.pins import KEY, key_pin, pinned_in
 from ...streams.engine import AlertPolicy, EngineSettings
-from ..labels import LabelRule, archive_labels
+from ..labels import archive_labels
 from ..provenance import Origin, origin_of, source_named
 from ..replay.pool import Progress, map_chunks
 from ..replay.source import Source
@@ -172,14 +173,11 @@ def archive_sample(
     setups = side_by_side((bundle.identity for bundle in bundles), settings, policy)
     rosters = [Roster.of(bundle.files) for bundle in bundles]
     labels = archive_labels(source.archive, rows, bundles[0].manifest.outcome, label_rule(bundles[0]))
-    # A patient whose ids were merged after training is on the roster under any one of them.
-    aliases = {labelled.patient: {labelled.patient} for labelled in labels.values()}
-    for row in rows:
-        aliases[labels[row.operation_id].patient].add(row.patient_id or row.operation_id)
     subjects = []
     for row in rows:
-        patient, label = labels[row.operation_id]
-        seen = tuple(any(alias in roster for alias in aliases[patient]) for roster in rosters)
+        patient, label, aliases = labels[row.operation_id]
+        # A patient whose ids were merged after training is on the roster under any one of them.
+        seen = tuple(any(alias in roster for alias in aliases) for roster in rosters)
         subjects.append(Subject(row.operation_id, patient, _date(row), label, seen))
 
     origin = origin_of(Counter(source_named(row.operation_id) for row in rows))

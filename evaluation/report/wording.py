@@ -5,6 +5,7 @@ from math import isnan
 
 from ...models.metrics import Estimate
 from ...models.roster import Roster
+from ...schemas.outcomes import OUTCOMES
 from ...schemas.outputs import Provenance
 from ...schemas.record import as_datetime
 from ..drift import SCORE
@@ -47,14 +48,8 @@ def day(at: int) -> str:
 
 
 def outcome(report: Report) -> str:
-    rule = report.label
-    return {
-        "pain": f"Pain of {rule.pain_score:g} or more within {rule.pain_within_min} minutes of waking",
-        "death-30d": "Death within 30 days",
-        "in-hospital-death": "Death in hospital",
-        "icu-stay": "Intensive care"
-        + (f" for over {rule.icu_over_hours:g} hours" if rule.icu_over_hours else ""),
-    }[report.outcome]
+    """Exactly what the report's outcome is."""
+    return OUTCOMES[report.outcome].definition(report.label)
 
 
 def summary(report: Report, sample: Sample) -> Iterator[str]:

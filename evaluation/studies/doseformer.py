@@ -11,13 +11,14 @@ import numpy as np
 from scipy.special import stdtr
 
 from ...models import metrics
-from ...models.bundle import Bundle, Manifest
+from ...models.bundle import Bundle
 from ...models.cohort import Cohort, Progress, Split, quietly
-from ...models.doseformer import DoseFormerModel, fit
+from ...models.doseformer import fit
 from ...models.doseformer.fitting import Scored, trained_members
 from ...models.doseformer.settings import Settings
 from ...models.gbdt.rows import Rows
 from ...models.inputs import Floats
+from ...models.manifest import Manifest
 from ...schemas.outputs import Provenance
 from ...schemas.units import plain_name
 from . import baselines
@@ -148,7 +149,8 @@ def _note(tested: Cohort, folds: int) -> str:
 
 def _draw(train: Cohort, test: Cohort, settings: Mapping[str, Any], seed: int, folder: Path) -> None:
     """The paper's figures, for one fold's test operations."""
-    from ...models.doseformer.figures import doseformer_charts
+    from ...models.doseformer.figures import charts
+    from ...models.drawing import Illustration
 
     fitted = fit(train, settings, seed=seed)
     manifest = Manifest(
@@ -161,11 +163,12 @@ def _draw(train: Cohort, test: Cohort, settings: Mapping[str, Any], seed: int, f
         calibration=fitted.calibration,
         parameters=fitted.parameters,
     )
-    model = DoseFormerModel(Bundle.of(manifest, fitted.files))
-    scores = model.predict([case.last for case in test.cases])
+    bundle = Bundle.of(manifest, fitted.files)
+    scores = bundle.model().predict([case.last for case in test.cases])
     cases = [
-        (case.last, case.label, score.probability) for case, score in zip(test.cases, scores, strict=True)
+        Illustration(case.last, case.label, score.probability)
+        for case, score in zip(test.cases, scores, strict=True)
     ]
     folder.mkdir(parents=True, exist_ok=True)
-    for chart in doseformer_charts(model, cases):
+    for chart in charts(bundle, cases):
         (folder / f"{plain_name(chart.title)}.svg").write_text(chart.svg, "utf-8")

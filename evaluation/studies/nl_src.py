@@ -14,6 +14,7 @@ from ...models.gbdt.features import Features
 from ...models.gbdt.rows import Rows
 from ...models.gbdt.settings import GbdtSettings, Scheme
 from ...models.inputs import Floats
+from ...schemas.outcomes import OUTCOMES
 from ...schemas.record import InvalidInput
 from . import baselines, reference_scores
 from .tables import StudyTable, ranking_cells
@@ -107,7 +108,7 @@ def _compare(cohort: Cohort, rows: Rows, fold: Split, settings: GbdtSettings, se
     ends = train.ends().under(full.spec)
     others = {name: baselines.baseline(name, ends, test, seed) for name in baselines.available(BASELINES)}
     found |= {name: predicted.probabilities for name, predicted in others.items()}
-    if cohort.outcome in ("death-30d", "in-hospital-death"):
+    if OUTCOMES[cohort.outcome].mortality:
         found |= _reference_scores(cohort, fold)
 
     if len({*everything.facts, *everything.channels}) > TOP:

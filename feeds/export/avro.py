@@ -37,11 +37,12 @@ def avro_writer(file: BinaryIO, name: str, schema: Any) -> Iterator[Callable[[An
     writer.flush()
 
 
-def avro_batches(file: BinaryIO, name: str, schema: Any) -> Iterator[Any]:
+def avro_batches(file: BinaryIO) -> Iterator[Any]:
+    """Each block of a container file, under the schema that the file was written with."""
+    blocks: Any = fastavro.block_reader(file)
     # A block does not say where its rows end. With their count before it and 0 after, it is an Avro array.
-    rows = {"name": "rows", "type": {"type": "array", "items": _row(name, schema)}}
+    rows = {"name": "rows", "type": {"type": "array", "items": json.loads(blocks.metadata["avro.schema"])}}
     as_array = json.dumps({"type": "record", "name": "block", "fields": [rows]})
-    blocks: Iterator[Any] = fastavro.block_reader(file)
     for block in blocks:
         count = BytesIO()
         fastavro.schemaless_writer(count, "long", block.num_records)

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from ...schemas.checks import pseudonym
 from ...schemas.his import HisEvent
 from ...schemas.journal import JournalEntry
+from ...schemas.patients import Identities, pseudonym
 from ...schemas.record import DAY
 
 MAX_SHIFT_DAYS = 365
@@ -15,9 +15,10 @@ _ID_PREFIXES = {"simulator": "sim0-", "site": "op-"}
 
 
 class Deidentifier:
-    def __init__(self) -> None:
+    def __init__(self, identities: Identities | None = None) -> None:
+        """The dates of all the ids in one group of `identities` move together."""
         self._secret = secrets.token_bytes(32)
-        self._same_as: dict[str, str] = {}
+        self._identities = identities or Identities()
 
     def operation_id(self, old: str, source: str) -> str:
         """The source still shows, so that a bundle trained on simulated data goes on saying so."""
@@ -26,14 +27,9 @@ class Deidentifier:
     def patient_id(self, old: str) -> str:
         return f"patient-{self._number('patient', old):020}"
 
-    def join(self, one: str, other: str) -> None:
-        """Two ids of one patient, whose dates must move together. Call before any `shift`."""
-        if (one := self._root(one)) != (other := self._root(other)):
-            self._same_as[one] = other
-
     def shift(self, patient: str) -> int:
         """Into the past, so that nothing lands in the future; by whole days, so that no bin's edge moves."""
-        return -(1 + self._number("shift", self._root(patient)) % MAX_SHIFT_DAYS) * DAY
+        return -(1 + self._number("shift", self._identities.survivor(patient)) % MAX_SHIFT_DAYS) * DAY
 
     def events(self, entries: Sequence[JournalEntry], shift: int) -> list[tuple[int, HisEvent]]:
         """An operation's events, each with its entry's number."""
@@ -55,11 +51,6 @@ class Deidentifier:
             booking=booking,
             merge=merge and replace(merge, former_patient_id=self.patient_id(merge.former_patient_id)),
         )
-
-    def _root(self, patient: str) -> str:
-        while patient in self._same_as:
-            patient = self._same_as[patient]
-        return patient
 
     def _number(self, purpose: str, name: str) -> int:
         return int(pseudonym(f"{purpose} {name}", self._secret)[:16], 16)

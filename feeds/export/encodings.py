@@ -11,7 +11,7 @@ from pyarrow import csv, parquet
 
 from ..tabular.spreadsheet import as_text, from_text
 from .avro import avro_batches, avro_writer
-from .layout import INSTANT, Encoding
+from .layout import Encoding
 
 _BATCH_ROWS = 20_000
 
@@ -31,7 +31,7 @@ def table_writer(path: Path, schema: Any, encoding: Encoding) -> Iterator[Callab
 
 
 def table_batches(path: Path, schema: Any, encoding: Encoding) -> Iterator[Any]:
-    """With instants as integers."""
+    """The columns that the file has, with instants as integers. `schema` gives a CSV file its types."""
     with path.open("rb") as file:
         if encoding == "parquet":
             batches = parquet.ParquetFile(file).iter_batches(_BATCH_ROWS)
@@ -46,9 +46,10 @@ def table_batches(path: Path, schema: Any, encoding: Encoding) -> Iterator[Any]:
             read = csv.open_csv(file, csv.ReadOptions(use_threads=False), lines, cells)
             batches = (_each_text(batch, from_text) for batch in read)
         else:
-            batches = avro_batches(file, path.stem, schema)
-        plain = pa.schema([f.with_type(pa.int64()) if f.type == INSTANT else f for f in schema])
-        yield from (batch.cast(plain) for batch in batches)
+            batches = avro_batches(file)
+        for batch in batches:
+            fields = [f.with_type(pa.int64()) if pa.types.is_timestamp(f.type) else f for f in batch.schema]
+            yield batch.cast(pa.schema(fields))
 
 
 def _each_text(table: Any, change: Callable[[str], str]) -> Any:

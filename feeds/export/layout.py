@@ -11,7 +11,6 @@ from msgspec import inspect
 from ...schemas.his import BODY_FIELDS, HisEvent
 from ...schemas.vitals import CHANNELS
 
-FORMAT = 1
 MANIFEST = "manifest.json"
 OTHER = "other_"
 """Before an extra channel's name, so that it cannot be taken for another column."""
@@ -90,10 +89,12 @@ def event_row(event: HisEvent) -> dict[str, Any]:
 
 
 def row_event(row: dict[str, Any]) -> HisEvent:
-    kind, body = row["kind"], {}
+    """The event in a row. A field that is newer than the export has no column, and takes its default."""
+    kind = row["kind"]
+    body = {}
     for name, column_type in _BODIES[kind]:
-        value = row[f"{kind}_{name}"]
-        body[name] = msgspec.json.decode(value) if column_type is None else value
-    return msgspec.convert(
-        {name: row[name] for name in ("operation_id", *_ENVELOPE)} | {kind: body}, HisEvent
-    )
+        column = f"{kind}_{name}"
+        if column in row:
+            body[name] = msgspec.json.decode(row[column]) if column_type is None else row[column]
+    envelope = {name: row[name] for name in ("operation_id", *_ENVELOPE) if name in row}
+    return msgspec.convert(envelope | {kind: body}, HisEvent)

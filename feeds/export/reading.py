@@ -11,12 +11,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from ...schemas import formats
 from ...schemas.checks import checked
-from ...schemas.journal import Fact, JournalEntry, Journalled, Rows, Samples, Span, row_type
+from ...schemas.journal import Fact, JournalEntry, Journalled
 from ...schemas.record import InvalidInput
+from ...schemas.samples import Block, Rows, Samples, Span, row_type
 from ...schemas.vitals import CHANNELS
 from .encodings import table_batches
-from .layout import FORMAT, MANIFEST, OTHER, Manifest, row_event, schemas, table_path
+from .layout import MANIFEST, OTHER, Manifest, row_event, schemas, table_path
 from .writing import digest
 
 SOURCE = "export"
@@ -24,38 +26,51 @@ _INPUTS = ("journal", "events", "vitals")
 
 
 def read_export(folder: Path, key: bytes, now: int) -> Iterator[list[Journalled]]:
+    """Each operation's journal, from an export of any known format."""
     manifest = _manifest(folder)
+    for stored in _operations(folder, manifest):
+        tables = formats.EXPORT.lifted(manifest.format, stored)
+        facts: dict[int, list[Fact]] = defaultdict(list)
+        for offset, row in enumerate(tables["events"].to_pylist() if "events" in tables else ()):
+            facts[row["entry"]].append(Fact(SOURCE, 0, offset, checked(row_event(row), key=key, now=now)))
+        rows, extra = (
+            _rows_by_entry(tables["vitals"], manifest.extra_channels) if "vitals" in tables else ({}, ())
+        )
+        entries = tables["journal"].to_pylist()
+        yield [_entry(row, facts[row["entry"]], rows.get(row["entry"]), extra) for row in entries]
+
+
+def _operations(folder: Path, manifest: Manifest) -> Iterator[dict[str, Any]]:
+    """Each operation's part of the input tables. They share one order, but only `journal` has them all."""
     layout = schemas(manifest.extra_channels)
-    journals, events, vitals = (
-        _by_operation(
+    parts = {
+        name: _by_operation(
             table_batches(table_path(folder, name, manifest.encoding), layout[name], manifest.encoding)
         )
         for name in _INPUTS
-    )
-    # The tables list the operations in one order, but an operation need not be in the last two.
-    next_events, next_vitals = next(events, None), next(vitals, None)
+    }
+    journals = parts.pop("journal")
+    waiting = {name: next(part, None) for name, part in parts.items()}
     for operation_id, entries in journals:
-        facts, rows, extra = defaultdict[int, list[Fact]](list), dict[int, Rows](), tuple[str, ...]()
-        if next_events and next_events[0] == operation_id:
-            for offset, row in enumerate(next_events[1].to_pylist()):
-                facts[row["entry"]].append(Fact(SOURCE, 0, offset, checked(row_event(row), key=key, now=now)))
-            next_events = next(events, None)
-        if next_vitals and next_vitals[0] == operation_id:
-            rows, extra = _rows_by_entry(next_vitals[1], manifest.extra_channels)
-            next_vitals = next(vitals, None)
-        yield [_entry(row, facts[row["entry"]], rows.get(row["entry"]), extra) for row in entries.to_pylist()]
+        tables = {"journal": entries}
+        for name, first in waiting.items():
+            if first and first[0] == operation_id:
+                tables[name] = first[1]
+                waiting[name] = next(parts[name], None)
+        yield tables
 
 
 def _manifest(folder: Path) -> Manifest:
     try:
-        manifest = msgspec.json.decode((folder / MANIFEST).read_bytes(), type=Manifest)
-    except (OSError, msgspec.DecodeError):
+        stored = msgspec.json.decode((folder / MANIFEST).read_bytes(), type=dict)
+        formats.EXPORT.require(stored["format"], str(folder))
+        manifest = msgspec.convert(stored, Manifest)
+    except (OSError, KeyError, msgspec.DecodeError):
         cause = f"{folder} is not a finished export: it has no sound {MANIFEST}"
         raise InvalidInput("bad-file", cause) from None
-    if manifest.format != FORMAT:
-        raise InvalidInput("bad-file", f"{folder} has format {manifest.format}, from a later periop: upgrade")
     for name in _INPUTS:
-        if digest(path := table_path(folder, name, manifest.encoding)) != manifest.sha256.get(name):
+        path = table_path(folder, name, manifest.encoding)
+        if digest(path) != manifest.sha256.get(name):
             advice = "import the original, or read edited tables with periop import csv and a mapping"
             raise InvalidInput("bad-file", f"{path} has changed since it was exported: {advice}")
     return manifest
@@ -74,11 +89,11 @@ def _by_operation(batches: Iterable[Any]) -> Iterator[tuple[str, Any]]:
 
 
 def _rows_by_entry(table: Any, all_extra: tuple[str, ...]) -> tuple[dict[int, Rows], tuple[str, ...]]:
-    extra = tuple(name for name in all_extra if table[OTHER + name].null_count < len(table))
-    rows = np.zeros(len(table), row_type(len(extra)))
-    rows["at"], rows["offset"] = table["observed_at"].to_numpy(), np.arange(len(table))
-    for column, name in enumerate((*CHANNELS, *(OTHER + name for name in extra))):
-        rows["values"][:, column] = table[name].to_numpy()
+    channels = {name: table[name].to_numpy() for name in CHANNELS}
+    for name in all_extra:
+        if table[OTHER + name].null_count < len(table):
+            channels[name] = table[OTHER + name].to_numpy()
+    rows, extra = Block.of_columns(table["observed_at"].to_numpy(), channels)
     numbers, starts = np.unique(table["entry"].to_numpy(), return_index=True)
     return dict(zip(numbers.tolist(), np.split(rows, starts[1:]), strict=True)), extra
 

@@ -12,14 +12,16 @@ import numpy as np
 import pyarrow as pa
 from sqlalchemy import Table, select
 
+from ...schemas import formats
 from ...schemas.journal import JournalEntry, Journalled
+from ...schemas.patients import Identities, MergedIds, ids_in
 from ...schemas.record import InvalidInput
-from ...schemas.vitals import CHANNELS
+from ...schemas.samples import Block, ExtraChannels
 from ...storage import tables
 from ...storage.archive import Archive, OperationRow
 from .deidentifier import Deidentifier, arrival_lag
 from .encodings import table_writer
-from .layout import FORMAT, MANIFEST, Encoding, Manifest, event_row, schemas, table_path
+from .layout import MANIFEST, Encoding, Manifest, event_row, schemas, table_path
 
 _OPERATIONS_AT_ONCE = 50
 _SCORES = {"risks": (tables.pain_risk, tables.surgical_risk), "alerts": (tables.alerts,)}
@@ -44,8 +46,7 @@ def export(
     """Each journal is read twice, and `progress` told each time: columns and merges must be known first."""
     if folder.exists() and any(folder.iterdir()):
         raise InvalidInput("bad-setting", f"{folder} is not empty: name a new folder")
-    deidentifier = Deidentifier()
-    plan, extra = _survey(archive, operations, deidentifier, source_of, progress)
+    deidentifier, plan, extra = _survey(archive, operations, source_of, progress)
     layout, counts = schemas(extra), Counter[str]()
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     paths = {name: table_path(folder, name, encoding) for name in layout}
@@ -58,7 +59,9 @@ def export(
                 counts[name] += len(table)
             progress(len(chunk))
     digests = {name: digest(path) for name, path in paths.items()}
-    manifest = Manifest(FORMAT, encoding, len(plan), extra, {name: counts[name] for name in layout}, digests)
+    manifest = Manifest(
+        formats.EXPORT.version, encoding, len(plan), extra, {name: counts[name] for name in layout}, digests
+    )
     (folder / MANIFEST).write_bytes(msgspec.json.format(msgspec.json.encode(manifest)))
     return manifest
 
@@ -71,27 +74,29 @@ def digest(path: Path) -> str:
 def _survey(
     archive: Archive,
     operations: Sequence[OperationRow],
-    deidentifier: Deidentifier,
     source_of: Callable[[list[Journalled]], str],
     progress: Callable[[int], None],
-) -> tuple[list[_Planned], tuple[str, ...]]:
+) -> tuple[Deidentifier, list[_Planned], ExtraChannels]:
+    """Read every journal for what must be known before a row is written."""
     patients = {row.operation_id: row.patient_id or row.operation_id for row in operations}
-    plan, extra = [], set[str]()
+    extra: set[str] = set()
+    # Ids that meet in one journal, even by mistake, share their shift: two would give each other away.
+    together: set[MergedIds] = set()
+    surveyed = []
     for journal in archive.journals(list(patients)):
         key = journal[0].entry.operation_id
-        plan.append(
-            _Planned(
-                deidentifier.operation_id(key, source_of(journal)), key, patients[key], journal[-1].offset
-            )
-        )
+        surveyed.append((key, source_of(journal), journal[-1].offset))
         for _, entry in journal:
             extra.update(entry.samples.extra_channels if entry.samples else ())
-            for event in (fact.event for fact in entry.facts):
-                deidentifier.join(patients[key], event.patient_id or patients[key])
-                if event.merge:
-                    deidentifier.join(patients[key], event.merge.former_patient_id)
+            together.update(MergedIds(patients[key], other) for f in entry.facts for other in ids_in(f.event))
         progress(1)
-    return sorted(plan), tuple(sorted(extra))  # by the new ids: the archive's order would date the operations
+    deidentifier = Deidentifier(Identities(together))
+    plan = [
+        _Planned(deidentifier.operation_id(key, source), key, patients[key], last_offset)
+        for key, source, last_offset in surveyed
+    ]
+    plan.sort()  # by the new ids: the archive's order would date the operations
+    return deidentifier, plan, tuple(sorted(extra))
 
 
 def _tables(
@@ -135,17 +140,12 @@ def _entry_rows(entries: list[JournalEntry], shift: int) -> Iterator[dict[str, A
 
 def _vitals(new_id: str, entries: list[JournalEntry], shift: int, extra: tuple[str, ...], schema: Any) -> Any:
     packs = [(number, entry.samples) for number, entry in enumerate(entries) if entry.samples]
-    count, channels, done = sum(pack.count for _, pack in packs), CHANNELS + extra, 0
-    numbers, times = np.empty((2, count), np.int64)
-    values = np.full((len(channels), count), np.nan, np.float32)
-    for number, pack in packs:
-        part, done = slice(done, done + pack.count), done + pack.count
-        numbers[part], times[part] = number, pack.rows["at"] + shift
-        values[[channels.index(name) for name in CHANNELS + pack.extra_channels], part] = pack.rows[
-            "values"
-        ].T
-    columns = pa.repeat(new_id, count), numbers, times, *(pa.array(v, mask=np.isnan(v)) for v in values)
-    return pa.table(list(columns), schema=schema)
+    block = Block.joined([pack.block for _, pack in packs], extra)
+    numbers = np.array([number for number, _ in packs], np.int64).repeat([pack.count for _, pack in packs])
+    channels = [pa.array(values, mask=np.isnan(values)) for values in block.columns().values()]
+    return pa.table(
+        [pa.repeat(new_id, len(numbers)), numbers, block.rows["at"] + shift, *channels], schema=schema
+    )
 
 
 def _scores(

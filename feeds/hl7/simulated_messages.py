@@ -10,9 +10,9 @@ from msgspec.structs import asdict, replace
 
 from ...schemas import his
 from ...schemas.record import as_datetime
+from ...schemas.timeline import standing
 from ...schemas.vitals import CHANNELS, VitalsSample
-from ...streams.engine.chart import standing
-from ...streams.packing import Recording
+from ..recording import Recording
 from ..simulator import Suite
 from ..stream import Timed, merged
 from .codes import LOINC, MDC, OWN_SYSTEM

@@ -18,8 +18,8 @@ from ...schemas.checks import check_time, checked
 from ...schemas.outputs import event_id
 from ...schemas.record import InvalidInput
 from ...schemas.units import CHANNEL_LIMITS, OTHER_CHANNEL_LIMITS, PATIENT_LIMITS, within
-from ...streams.packing import Recording
 from ..measures import as_float32
+from ..recording import Recording
 from ..tabular import Fault
 from ..tabular.spreadsheet import as_text
 

@@ -15,7 +15,7 @@ import numpy as np
 
 from ...schemas import his
 from ...schemas.record import DAY, HOUR, MINUTE, InvalidInput, instant
-from ...streams.packing import Recording
+from ..recording import Recording
 from ..tabular import Fault, read_table
 from .intake import Draft, Intake, Place
 

@@ -14,8 +14,8 @@ from ...models.inputs import Floats
 from ...schemas import his
 from ...schemas.checks import check_id, check_time
 from ...schemas.record import MINUTE, SECOND, InvalidInput
-from ...streams.packing import Recording
 from ..measures import in_standard_unit
+from ..recording import Recording
 from ..tabular import Fault
 from .intake import Draft, Intake
 from .vitaldb import CASE_TABLE, Case, draft_case, read_cases, recording_start

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ...schemas import his
 from ...schemas.record import DAY, HOUR, MINUTE, SECOND, InvalidInput, instant
-from ...streams.packing import Recording
+from ..recording import Recording
 from ..tabular import Dialect, read_table
 from ..tabular.cells import number_readings
 from .intake import Draft, Intake, Place

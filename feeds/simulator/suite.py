@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...schemas.record import MINUTE, SECOND, InvalidInput, instant
-from ...streams.packing import Recording
+from ..recording import Recording
 from ..stream import Timed, merged
 from .case import Procedure, Timetable, draw_case, draw_plan
 from .charting import MAX_DELAY, Clerk, Slot, before_the_operation, milestones

@@ -10,9 +10,21 @@ from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
 from sklearn.manifold import TSNE
 
-from ..drawing import GREY, HALF, INK, WHOLE, WITH_OUTCOME, WITHOUT_OUTCOME, Chart, chart, percent
+from ..drawing import (
+    GREY,
+    HALF,
+    INK,
+    WHOLE,
+    WITH_OUTCOME,
+    WITHOUT_OUTCOME,
+    Chart,
+    Illustration,
+    chart,
+    percent,
+)
 from ..inputs import Floats, Inputs, InputSpec
-from . import DoseFormerModel
+from ..manifest import BundleContents
+from .model import DoseFormerModel
 
 FEWEST = 10
 INTERVALS = 10
@@ -31,10 +43,11 @@ class Shown(NamedTuple):
     attention: Floats
 
 
-def doseformer_charts(model: DoseFormerModel, cases: Sequence[tuple[Inputs, bool, float]]) -> list[Chart]:
-    """`cases` holds each operation's last inputs, its label and its score."""
+def charts(bundle: BundleContents, operations: Sequence[Illustration], _shade: str = INK) -> list[Chart]:
+    """The paper's figures for these operations. There are none if either label is lacking."""
+    model = DoseFormerModel(bundle)
     shown = []
-    for inputs, label, risk in sorted(cases, key=lambda case: -case[2]):
+    for inputs, label, risk in sorted(operations, key=lambda one: -one.risk):
         if len(inputs.bins):
             embedding, attention = model.read(inputs)
             shown.append(Shown(inputs, label, risk, embedding / (np.linalg.norm(embedding) or 1), attention))

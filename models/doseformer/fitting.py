@@ -8,14 +8,14 @@ import msgspec
 import numpy as np
 
 from ...schemas.record import InvalidInput
-from ..bundle import Bundle
 from ..calibration import Calibration
 from ..cohort import Cohort, Fitted, HeldOut, Indices, Progress, patient_folds, quietly
 from ..inputs import Floats
+from ..manifest import BundleContents
 from ..metrics import best_threshold
 from .member import Member
 from .model import DoseFormerModel
-from .settings import Settings, Stored, member_file
+from .settings import Settings, Stored, member_file, read_settings
 from .training import Trainer
 from .whole import prefix_log_odds
 
@@ -57,11 +57,11 @@ class Scored(NamedTuple):
 def fit(
     cohort: Cohort, settings: Mapping[str, Any], *, seed: int = 0, progress: Progress = quietly
 ) -> Fitted:
-    return _trained(cohort, Settings().updated(settings), seed, progress)
+    return _trained(cohort, read_settings(settings), seed, progress)
 
 
 def refit(
-    bundle: Bundle,
+    bundle: BundleContents,
     cohort: Cohort,
     settings: Mapping[str, Any],
     *,

@@ -10,9 +10,9 @@ from safetensors import SafetensorError
 
 from ...schemas.outputs import GraphNode, Interval, Neighbour
 from ...schemas.record import InvalidInput
-from ..bundle import Bundle
 from ..calibration import Calibration
 from ..inputs import Floats, Inputs
+from ..manifest import BundleContents
 from ..model import Prediction
 from .features import flagged, running_factors, sequence_features, whole_channels
 from .graph import EMBEDDING, NONE
@@ -37,7 +37,7 @@ class Reading(NamedTuple):
 
 
 class DoseFormerModel:
-    def __init__(self, bundle: Bundle) -> None:
+    def __init__(self, bundle: BundleContents) -> None:
         manifest = bundle.manifest
         self.identity, self.spec = bundle.identity, manifest.inputs
         try:
@@ -152,3 +152,7 @@ class DoseFormerModel:
             Interval(begin := start + index * width, min(begin + width, inputs.at), round(share, DIGITS))
             for index, share in (shares if len(inputs.bins) else ())
         )
+
+
+def load(bundle: BundleContents) -> DoseFormerModel:
+    return DoseFormerModel(bundle)

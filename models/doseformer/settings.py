@@ -50,6 +50,11 @@ class Settings(Struct, frozen=True, forbid_unknown_fields=True):
             raise InvalidInput("bad-setting", f"[doseformer]: {error}") from error
 
 
+def read_settings(table: Mapping[str, Any]) -> Settings:
+    """The `[doseformer]` table over the defaults."""
+    return Settings().updated(table)
+
+
 class Stored(Struct, frozen=True, kw_only=True):
     """A manifest's `parameters`."""
 

@@ -171,4 +171,4 @@ def _log_odds_of(labels: NDArray[Any]) -> float:
 
 def _fast_bfloat16() -> bool:
     """Where the processor has it, it trains three times as fast. Elsewhere it would be emulated."""
-    return bool(torch.cpu._is_avx512_bf16_supported())
+    return bool(torch.cpu.get_capabilities().get("avx512_bf16"))

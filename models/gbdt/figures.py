@@ -7,11 +7,32 @@ from lightgbm import Booster
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from ..drawing import COLOURS, FAINT, GREY, WHOLE, WITH_OUTCOME, WITHOUT_OUTCOME, Chart, chart, percent
+from ..drawing import (
+    COLOURS,
+    FAINT,
+    GREY,
+    WHOLE,
+    WITH_OUTCOME,
+    WITHOUT_OUTCOME,
+    Chart,
+    Illustration,
+    chart,
+    percent,
+)
+from ..manifest import BundleContents
+from .model import GbdtModel
 from .trees import Node, importance, roots
 
 TOP_FACTORS = 15
 TREE_DEPTH = 3
+
+
+def charts(bundle: BundleContents, _shown: Sequence[Illustration], shade: str) -> list[Chart]:
+    """The figures for a report. They describe the trees alone, and need no operations."""
+    model = GbdtModel(bundle)
+    names = [column.name for column in model.features.columns]
+    sources = [column.source for column in model.features.columns]
+    return [importance_chart(model.booster, sources, shade), tree_chart(model.booster, names)]
 
 
 def importance_chart(booster: Booster, names: Sequence[str], shade: str = COLOURS[0]) -> Chart:

@@ -8,9 +8,9 @@ from lightgbm.basic import LightGBMError
 
 from ...schemas.outputs import Contribution
 from ...schemas.record import InvalidInput
-from ..bundle import Bundle
 from ..calibration import Calibration
 from ..inputs import Floats, Inputs
+from ..manifest import BundleContents
 from ..model import Prediction
 from .features import Features
 from .trees import Paths, totals
@@ -20,7 +20,7 @@ LEADING_FACTORS = 5
 
 
 class GbdtModel:
-    def __init__(self, bundle: Bundle) -> None:
+    def __init__(self, bundle: BundleContents) -> None:
         self.identity, self.spec = bundle.identity, bundle.manifest.inputs
         self.features, self.booster = Features(self.spec), booster_of(bundle)
         self._calibration = Calibration.of(bundle.manifest.calibration)
@@ -61,7 +61,11 @@ class GbdtModel:
         return f"{float(f'{value:.4g}'):g}" if value == value else None
 
 
-def booster_of(bundle: Bundle) -> Booster:
+def load(bundle: BundleContents) -> GbdtModel:
+    return GbdtModel(bundle)
+
+
+def booster_of(bundle: BundleContents) -> Booster:
     try:
         booster = Booster(model_str=bundle.files[TREES].decode())
     except (KeyError, UnicodeDecodeError, LightGBMError) as error:

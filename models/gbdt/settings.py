@@ -64,9 +64,10 @@ class GbdtSettings(Struct, frozen=True, forbid_unknown_fields=True):
                 raise ValueError(f"there is no parameter {name}, only {', '.join(PARAMETERS)}")
             msgspec.convert({name: value}, _Parameters)
 
-    @classmethod
-    def of(cls, table: Mapping[str, Any]) -> "GbdtSettings":
-        try:
-            return msgspec.convert(table, cls)
-        except msgspec.ValidationError as error:
-            raise InvalidInput("bad-setting", f"[gbdt]: {error}") from None
+
+def read_settings(table: Mapping[str, Any]) -> GbdtSettings:
+    """The `[gbdt]` table over the defaults."""
+    try:
+        return msgspec.convert(table, GbdtSettings)
+    except msgspec.ValidationError as error:
+        raise InvalidInput("bad-setting", f"[gbdt]: {error}") from None

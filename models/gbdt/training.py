@@ -10,15 +10,15 @@ import numpy as np
 from lightgbm import Booster
 
 from ...schemas.record import InvalidInput
-from ..bundle import Bundle
 from ..calibration import Calibration
 from ..cohort import Cohort, Fitted, HeldOut, Progress, Split, cores, quietly
 from ..inputs import Floats, InputSpec
+from ..manifest import BundleContents
 from ..metrics import best_threshold
 from .boosting import Parameters, cross_fit, grow, log_odds, search
 from .model import TREES, booster_of
 from .rows import Rows
-from .settings import PARAMETERS, GbdtSettings
+from .settings import PARAMETERS, GbdtSettings, read_settings
 from .trees import importance
 
 T = TypeVar("T")
@@ -44,15 +44,20 @@ class Trained(NamedTuple):
 
 
 def fit(cohort: Cohort, settings: Mapping[str, Any], *, seed: int, progress: Progress = quietly) -> Fitted:
-    chosen = GbdtSettings.of(settings)
+    chosen = read_settings(settings)
     return _validated(cohort, chosen, lambda rows: train(rows, chosen, seed), seed, progress)
 
 
 def refit(
-    bundle: Bundle, cohort: Cohort, settings: Mapping[str, Any], *, seed: int, progress: Progress = quietly
+    bundle: BundleContents,
+    cohort: Cohort,
+    settings: Mapping[str, Any],
+    *,
+    seed: int,
+    progress: Progress = quietly,
 ) -> Fitted:
     """Keep a bundle's trees and recalibrate them, or first add trees for what they miss at this site."""
-    chosen = GbdtSettings.of(settings)
+    chosen = read_settings(settings)
     inherited = bundle.manifest.parameters
     parameters = {name: inherited.get(name, value) for name, value in PARAMETERS.items()} | chosen.parameters
 

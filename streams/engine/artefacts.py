@@ -6,9 +6,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...schemas.record import MINUTE
+from ...schemas.samples import Values
 from ...schemas.units import CHANNEL_LIMITS, OTHER_CHANNEL_LIMITS
 from ...schemas.vitals import CHANNELS
-from .medians import Times, Values
+from .medians import Times
 
 CUFF_RESEND = 2 * MINUTE
 """The same cuff values again within this time are the old reading, sent again."""

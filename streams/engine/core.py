@@ -5,16 +5,14 @@ from collections.abc import Iterable, Iterator, Sequence
 import msgspec
 
 from ...models.model import Model, Prediction
-from ...schemas.his import Withdrawal
-from ...schemas.journal import Journalled
-from ...schemas.outputs import GraphNode, Output, RiskEvent, Unused, event_id
+from ...schemas.journal import JournalEntry, Journalled
+from ...schemas.kinds import kind_of
+from ...schemas.outputs import GraphNode, Output, RiskEvent, event_id
 from ...schemas.record import InvalidInput
-from ...schemas.timeline import Phase
-from .chart import FOLLOW_UP, goes_ahead
 from .entry_processor import Changed, Due, EntryProcessor, Planned
 from .operation import Operation, Status
 from .policy import AlertPolicy, Levels
-from .settings import EngineSettings, Setup
+from .settings import REVISION, EngineSettings, Setup
 
 PROBABILITY_DIGITS = 6
 
@@ -31,7 +29,9 @@ class Engine:
         shadows: Sequence[Model] = (),
         settings: EngineSettings | None = None,
         policy: AlertPolicy | None = None,
+        revision: int = REVISION,
     ) -> None:
+        """`revision` only names the setup. A replay gives the recorded one, to change as workers did."""
         self.settings = settings or EngineSettings()
         self.models = (*models, *shadows)
         self.operations: dict[str, Operation] = {}
@@ -45,7 +45,7 @@ class Engine:
             raise InvalidInput(
                 "bad-bundle", "an outcome can have one live bundle, named once: run the others as shadows"
             )
-        self.setup = Setup(live, self._shadows, self.settings, policy)
+        self.setup = Setup(live, self._shadows, self.settings, policy, revision)
         self._setup_json = msgspec.json.encode(self.setup, order="deterministic").decode()
         self._setup_id = event_id(self._setup_json)
 
@@ -57,12 +57,8 @@ class Engine:
         plan: list[Planned] = []
         for offset, entry in entries:
             operation = self.operations.get(entry.operation_id)
-            if operation and operation.status.cancelled and offset > operation.status.offset:
-                operation = None if any(goes_ahead(fact.event) for fact in entry.facts) else operation
             if operation is None:
-                # A sender's withdrawal may outrun its original, but one from matching never does.
-                idle = (*FOLLOW_UP, Withdrawal) if entry.serial else FOLLOW_UP
-                if entry.samples is None and all(isinstance(fact.event.body, idle) for fact in entry.facts):
+                if not _opens_an_operation(entry):
                     continue
                 operation = self.operations[entry.operation_id] = Operation(Status(entry.operation_id))
                 operation.status.heard_at = entry.received_at
@@ -77,22 +73,23 @@ class Engine:
 
     def _apply(self, processor: EntryProcessor) -> None:
         status = processor.status
+        if status.cancelled and processor.operation.goes_ahead_with([f.event for f in processor.entry.facts]):
+            status.freed = status.cancelled = False
         if status.freed:
-            if not processor.entry.is_clock:
-                status.heard_at = processor.entry.received_at
-                processor.refuse(Unused.AFTER_CLOSE)
-            elif processor.entry.received_at >= processor.operation.idle_at(self.settings):
-                del self.operations[status.operation_id]
+            self._apply_to_marker(processor)
             return
         if status.setup_id != self._setup_id:
             processor.adopt(self._setup_id, self._setup_json, self._shadows)
         processor.take()
         if status.freed:
-            marker = Status(
-                status.operation_id, processor.offset, heard_at=processor.entry.received_at, freed=True
-            )
-            marker.cancelled = processor.operation.phase is Phase.CANCELLED
-            self.operations[status.operation_id] = Operation(marker)
+            self.operations[status.operation_id] = processor.operation.marker(processor.entry.received_at)
+
+    def _apply_to_marker(self, processor: EntryProcessor) -> None:
+        entry = processor.entry
+        if not entry.is_clock:
+            processor.take_after_close()
+        elif entry.received_at >= processor.operation.idle_at(self.settings):
+            del self.operations[entry.operation_id]
 
     def carry_out(self, plan: list[Planned]) -> Iterator[Output]:
         """The second half: score in one batch for each bundle, then apply the alert policy in order."""
@@ -156,3 +153,13 @@ class Engine:
             attention=prediction.attention,
             factors=prediction.factors,
         )
+
+
+def _opens_an_operation(entry: JournalEntry) -> bool:
+    """Whether an entry for an operation that the engine does not hold is a reason to hold it."""
+    if entry.samples is not None:
+        return True
+    events = [fact.event for fact in entry.facts]
+    if entry.serial:  # a sender's withdrawal may outrun its original, but one from matching never does
+        events = [event for event in events if not event.withdrawal]
+    return any(not kind_of(event).follow_up for event in events)

@@ -7,13 +7,14 @@ from msgspec import msgpack
 
 from ...models.model import Model
 from ...schemas.his import HisEvent
-from ...schemas.journal import Fact, JournalEntry, Samples
+from ...schemas.journal import Fact, JournalEntry
+from ...schemas.kinds import kind_of
 from ...schemas.outputs import SEQUENCE_STRIDE, Notice, SetupEvent, Trigger, Unused, event_id
-from ...schemas.record import MINUTE, SECOND
-from ...schemas.timeline import ENDED, MONITORED, Phase
+from ...schemas.record import MINUTE, NEVER, SECOND
+from ...schemas.samples import Samples
+from ...schemas.timeline import ENDED, MONITORED, Phase, supersedes
 from .alerts import AlertBook, Moment
 from .artefacts import plausible
-from .chart import FOLLOW_UP, NEVER, supersedes
 from .monitor import Dropped
 from .operation import Operation, Progress
 from .settings import EngineSettings
@@ -83,7 +84,7 @@ class EntryProcessor:
         if entry.is_clock:
             self._clock()
         elif 0 < entry.serial <= status.serial:
-            self.refuse(Unused.REPEAT)
+            self._refuse(Unused.REPEAT)
         else:
             status.serial, status.heard_at = entry.serial or status.serial, entry.received_at
             if entry.facts:
@@ -92,10 +93,22 @@ class EntryProcessor:
                 self._samples(entry.samples)
         self._report_dropped()
 
-    def refuse(self, reason: Unused) -> None:
+    def take_after_close(self) -> None:
+        """Refuse what comes for a freed operation. A cancelled one still charts facts, without scoring."""
+        self.status.heard_at = self.entry.received_at
+        if self.status.cancelled:
+            self._chart(self.entry.facts)
+            self._refuse_samples(Unused.AFTER_CLOSE)
+        else:
+            self._refuse(Unused.AFTER_CLOSE)
+
+    def _refuse(self, reason: Unused) -> None:
         for fact in self.entry.facts:
-            if not isinstance(fact.event.body, FOLLOW_UP):
+            if not kind_of(fact.event).follow_up:
                 self._unused_fact(reason, fact)
+        self._refuse_samples(reason)
+
+    def _refuse_samples(self, reason: Unused) -> None:
         if self.entry.samples and self.entry.samples.packed:
             self._unused_samples(Dropped(reason, "vitals", self.entry.samples.rows))
 
@@ -105,7 +118,7 @@ class EntryProcessor:
         monitor = operation.monitor
         latest = monitor.latest_sample_at
         changed_from = source.add(
-            samples, self.settings.allowed_lateness_s * SECOND, operation.course.in_room_at
+            samples, self.settings.allowed_lateness_s * SECOND, operation.timeline.in_room_at
         )
         operation.changed_from(changed_from)
         if status.graph_version is None:
@@ -171,22 +184,10 @@ class EntryProcessor:
         before = [
             (operation.chart(m.identity.outcome), operation.horizons[m.identity.outcome]) for m in self.models
         ]
-        in_room_at = operation.course.in_room_at
-        taken, corrected = [], False
-        for fact in facts:
-            event, held = fact.event, status.events.get(fact.event.event_id)
-            if held is not None and not supersedes(event, held):
-                self._unused_fact(Unused.REPEAT if event == held else Unused.SUPERSEDED, fact)
-            elif not self._keep(event, held):
-                self._unused_fact(Unused.OVER_LIMIT, fact)
-            else:
-                operation.changed_from(min(event.occurred_at, (held or event).occurred_at) - 1)
-                taken.append(event)
-                corrected |= held is not None
-        if not taken:
+        in_room_at = operation.timeline.in_room_at
+        trigger = self._chart(facts)
+        if trigger is None:
             return
-        operation.charted(taken, corrected=corrected)
-        trigger = Trigger.CORRECTION if corrected else Trigger.HIS_EVENT
         moved = operation.phase is not phase
         if operation.phase not in MONITORED:
             status.silent = False
@@ -199,7 +200,7 @@ class EntryProcessor:
             if (
                 first
                 or horizon != old_horizon
-                or in_room_at != operation.course.in_room_at
+                or in_room_at != operation.timeline.in_room_at
                 or (moved and Phase.CANCELLED in (phase, operation.phase))
                 or (moved and horizon == NEVER and operation.phase not in ENDED)
                 or _differ(old.facts, new.facts, model.spec.facts)
@@ -208,6 +209,25 @@ class EntryProcessor:
                 self._score(model, trigger)
         if moved:
             self._changed()
+
+    def _chart(self, facts: Sequence[Fact]) -> Trigger | None:
+        """Put the facts on the chart. Returns what they are to a score, or None if none was new."""
+        operation, status = self.operation, self.status
+        taken, corrected = [], False
+        for fact in facts:
+            event, held = fact.event, status.events.get(fact.event.event_id)
+            if held is not None and not supersedes(event, held):
+                self._unused_fact(Unused.REPEAT if event == held else Unused.SUPERSEDED, fact)
+            elif not self._keep(event, held):
+                self._unused_fact(Unused.OVER_LIMIT, fact)
+            else:
+                operation.changed_from(min(event.occurred_at, (held or event).occurred_at) - 1)
+                taken.append(event)
+                corrected |= held is not None
+        if not taken:
+            return None
+        operation.charted(taken, corrected=corrected)
+        return Trigger.CORRECTION if corrected else Trigger.HIS_EVENT
 
     def _keep(self, event: HisEvent, held: HisEvent | None) -> bool:
         """Hold the event if there is room. Some is reserved, so that a flooded operation can still end."""
@@ -276,7 +296,7 @@ class EntryProcessor:
             at,
             self.entry.received_at,
             operation.phase,
-            operation.course.location,
+            operation.timeline.location,
             self.status.silent,
         )
 

@@ -11,13 +11,12 @@ import numpy as np
 from msgspec import Struct
 
 from ...schemas.checks import MAX_EXTRA_CHANNELS
-from ...schemas.journal import Rows, Samples, Span, row_type
 from ...schemas.outputs import Unused
-from ...schemas.record import HOUR, MINUTE
+from ...schemas.record import HOUR, MINUTE, NEVER
+from ...schemas.samples import Rows, Samples, Span, Values, aligned_values, row_type
 from ...schemas.vitals import CHANNELS
 from .artefacts import CUFF_CHANNELS, CUFF_RESEND, distinct_in_order, plausible, resent_cuffs
-from .chart import NEVER
-from .medians import Times, Values, grouped_medians
+from .medians import Times, grouped_medians
 
 MAX_SPAN = 72 * HOUR
 """Older minutes leave the score."""
@@ -159,21 +158,15 @@ class Monitor:
         new = [name for name in samples.extra_channels if name not in self.extra_channels]
         if new := new[: MAX_EXTRA_CHANNELS - len(self.extra_channels)]:
             self.update_medians()
+            held = self.extra_channels
             self.extra_channels += tuple(new)
-            self._values = np.pad(self._values, [(0, len(new)), (0, 0)], constant_values=_NAN)
-            self.medians = np.pad(self.medians, [(0, 0), (0, len(new))], constant_values=_NAN)
-        given = samples.rows
-        rows = np.empty(len(given), row_type(len(self.extra_channels)))
-        for name in ("at", "offset", "partition"):
-            rows[name] = given[name]
-        values, channels = rows["values"], self.channels
-        values[:, : len(CHANNELS)], values[:, len(CHANNELS) :] = given["values"][:, : len(CHANNELS)], _NAN
-        for column, name in enumerate(samples.extra_channels, len(CHANNELS)):
-            if name in channels:
-                values[:, channels.index(name)] = given["values"][:, column]
-            else:
-                self._drop(Unused.OVER_LIMIT, given[~np.isnan(given["values"][:, column])], name)
-        return rows
+            self._values = aligned_values(self._values.T, held, self.extra_channels).T.copy()
+            self.medians = aligned_values(self.medians, held, self.extra_channels)
+        given = samples.block
+        for name in given.extra_channels:
+            if name not in self.extra_channels:
+                self._drop(Unused.OVER_LIMIT, given.rows[~np.isnan(given.columns()[name])], name)
+        return given.aligned(self.extra_channels).rows
 
     def _replace(self, span: Span, rows: Rows) -> None:
         self.update_medians()

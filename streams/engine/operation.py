@@ -7,16 +7,17 @@ import msgspec
 import numpy as np
 
 from ...models.inputs import Floats
+from ...schemas import formats
 from ...schemas.his import HisEvent
-from ...schemas.record import MINUTE, SECOND
-from ...schemas.timeline import ENDED, MONITORED, RANK, Phase
+from ...schemas.outcomes import OUTCOMES
+from ...schemas.patients import Ownership
+from ...schemas.record import MINUTE, NEVER, SECOND
+from ...schemas.timeline import ENDED, MONITORED, RANK, Phase, Timeline, chronological, standing
 from .alerts import AlertBook
-from .chart import NEVER, Chart, Course, chronological, last_scored_phase, standing
+from .chart import Chart
 from .monitor import Monitor, MonitorState
 from .settings import EngineSettings
 from .sources import BothSources
-
-SNAPSHOT_FORMAT = 1
 
 Source = Literal["named", "matched"]
 
@@ -59,15 +60,21 @@ class Status(msgspec.Struct):
     silent: bool = False
     freed: bool = False
     cancelled: bool = False
-    """Of a marker, which then gives way to a new booking."""
+    """Of a marker, which then keeps its events in case the operation goes ahead after all."""
     events: dict[str, HisEvent] = {}
     event_bytes: int = 0
     progress: dict[str, Progress] = {}
     alerts: AlertBook = msgspec.field(default_factory=AlertBook)
 
 
+_SNAPSHOT_DECODER = msgspec.msgpack.Decoder(tuple[Status, dict[Source, MonitorState]])
+
+
 class Operation:
-    __slots__ = ("_charts", "_sources", "_standing", "caches", "course", "horizons", "monitor", "status")
+    __slots__ = (
+        "_charts", "_ownership", "_sources", "_standing",
+        "caches", "horizons", "monitor", "patient_id", "status", "timeline",
+    )  # fmt: skip
 
     def __init__(self, status: Status, sources: Mapping[Source, MonitorState] | None = None) -> None:
         self.status = status
@@ -78,7 +85,7 @@ class Operation:
         self.caches: dict[str, BinCache] = {}
         self._standing: list[HisEvent]
         self._charts: dict[int, Chart]
-        self.course: Course
+        self.horizons: dict[str, int]
         self._reread()
 
     def source(self, source: Source) -> Monitor:
@@ -97,13 +104,11 @@ class Operation:
 
     def snapshot(self) -> bytes:
         sources = {source: monitor.state() for source, monitor in self._sources.items()}
-        return bytes([SNAPSHOT_FORMAT]) + msgspec.msgpack.encode((self.status, sources))
+        return formats.SNAPSHOT.pack((self.status, sources))
 
     @classmethod
     def restore(cls, snapshot: bytes) -> "Operation":
-        if snapshot[0] != SNAPSHOT_FORMAT:
-            raise ValueError(f"a snapshot has format {snapshot[0]}, from a later periop: upgrade this worker")
-        return cls(*msgspec.msgpack.decode(snapshot[1:], type=tuple[Status, dict[Source, MonitorState]]))
+        return cls(*formats.SNAPSHOT.unpack(snapshot, _SNAPSHOT_DECODER))
 
     def charted(self, events: list[HisEvent], *, corrected: bool) -> None:
         """Call after these have gone into `status.events`."""
@@ -115,26 +120,42 @@ class Operation:
         self._standing += new
         in_use = set(self.horizons.values())
         self._charts = {h: chart.after(new, h) for h, chart in self._charts.items() if h in in_use}
-        # The usual case, which must not cost more as the operation goes on.
-        if all(event.lab or event.dose or event.fluid for event in new):
-            for event in new:
-                self.course.patient_id = event.patient_id or self.course.patient_id
-        else:
-            self._retrace()
+        self._follow(new)
 
     def _reread(self) -> None:
         self._standing = standing(self.status.events.values())
         self._charts = {}
-        self._retrace()
+        self.timeline = Timeline()
+        self._ownership = Ownership()
+        self._follow(self._standing)
 
-    def _retrace(self) -> None:
-        self.course = Course.of(self._standing)
-        self.horizons = _Horizons(self.course)
+    def _follow(self, events: list[HisEvent]) -> None:
+        """Take in the newest standing events. This must not cost more as the operation goes on."""
+        for event in events:
+            self.timeline.add(event)
+            self._ownership.add(event)
+        self.patient_id = self._ownership.patient()
+        self.horizons = _Horizons(self.timeline)
+
+    def marker(self, heard_at: int) -> "Operation":
+        """What is kept of a freed operation, so that stragglers cannot revive it."""
+        status = self.status
+        marker = Status(status.operation_id, status.offset, heard_at=heard_at, freed=True)
+        if self.timeline.cancelled:
+            marker.cancelled = True
+            marker.events = status.events
+            marker.event_bytes = status.event_bytes
+        return Operation(marker)
+
+    def goes_ahead_with(self, events: list[HisEvent]) -> bool:
+        """Whether these events would leave a cancelled operation booked or under way again."""
+        timeline = Timeline.of(standing([*self.status.events.values(), *events]))
+        return not timeline.cancelled and (timeline.booked or timeline.in_room_at is not None)
 
     def chart(self, outcome: str) -> Chart:
         horizon = self.horizons[outcome]
         if horizon not in self._charts:
-            self._charts[horizon] = Chart.of(self._standing, horizon)
+            self._charts[horizon] = Chart().after(self._standing, horizon)
         return self._charts[horizon]
 
     def changed_from(self, at: int) -> None:
@@ -144,7 +165,7 @@ class Operation:
 
     @property
     def phase(self) -> Phase:
-        phase = self.course.phase
+        phase = self.timeline.phase
         if self.status.freed and phase not in ENDED:
             return Phase.CLOSED
         return Phase.IN_ROOM if phase is Phase.BOOKED and self.monitor.latest_sample_at >= 0 else phase
@@ -152,7 +173,7 @@ class Operation:
     @property
     def yet_to_begin(self) -> bool:
         """It is booked and has samples, but no milestone says that they came from a theatre."""
-        booked = self.course.phase is Phase.BOOKED and any(event.booking for event in self._standing)
+        booked = self.timeline.phase is Phase.BOOKED and self.timeline.booked
         return booked and self.monitor.latest_sample_at >= 0
 
     def forget_samples(self) -> None:
@@ -164,12 +185,12 @@ class Operation:
     def phase_as_input(self, outcome: str) -> Phase:
         """It stops at the horizon and ignores closing, or a score would depend on when it was last made."""
         begun = Phase.IN_ROOM if self.monitor.latest_sample_at >= 0 else Phase.BOOKED
-        furthest = max([begun, *self.course.reached_at], key=RANK.__getitem__)
-        return min(furthest, last_scored_phase(outcome), key=RANK.__getitem__)
+        furthest = max([begun, *self.timeline.reached_at], key=RANK.__getitem__)
+        return min(furthest, OUTCOMES[outcome].horizon.phase, key=RANK.__getitem__)
 
     def bin_start(self, at: int, width: int) -> int:
         """Bins count from the minute of entering the room, so that theatres do not all score at once."""
-        origin = self.course.in_room_at or self.monitor.first_at
+        origin = self.timeline.in_room_at or self.monitor.first_at
         return at - (at - origin // MINUTE * MINUTE) % width
 
     def time(self, outcome: str) -> int:
@@ -195,16 +216,22 @@ class Operation:
 
     def idle_at(self, settings: EngineSettings) -> int:
         """When, by the wall clock, to free the operation or to forget its marker."""
-        wait_s = {
-            Phase.BOOKED: settings.abandon_booking_after_s,
-            Phase.CLOSED: settings.forget_after_s if self.status.freed else settings.close_after_s,
-        }.get(self.phase, settings.abandon_after_s)
+        if self.status.cancelled or self.phase is Phase.BOOKED:
+            wait_s = settings.abandon_booking_after_s
+        elif self.status.freed:
+            wait_s = settings.forget_after_s
+        elif self.phase is Phase.CLOSED:
+            wait_s = settings.close_after_s
+        else:
+            wait_s = settings.abandon_after_s
         return self.status.heard_at + wait_s * SECOND
 
 
 class _Horizons(dict[str, int]):
-    def __init__(self, course: Course) -> None:
-        self._course = course
+    """Each outcome's horizon, worked out when it is first asked for."""
+
+    def __init__(self, timeline: Timeline) -> None:
+        self._timeline = timeline
 
     def __missing__(self, outcome: str) -> int:
-        return self.setdefault(outcome, self._course.horizon(outcome))
+        return self.setdefault(outcome, self._timeline.horizon(OUTCOMES[outcome].horizon.phase))

@@ -4,17 +4,15 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
-from ...schemas.outputs import Outcome
+from ...schemas.outcomes import OUTCOMES, OutcomeName
 from ...schemas.record import InvalidInput
-from ...schemas.timeline import Phase
+from ...schemas.timeline import OPEN, Phase
 
 Probability = Annotated[float, Meta(gt=0, le=1)]
 
 ESCALATE_ODDS = 4
 CLEAR_ODDS = 2 / 3
 """Default levels scale the threshold's odds, so that they suit a threshold of 3% as well as one of 60%."""
-
-_OPEN_PHASES = (Phase.BOOKED, Phase.IN_ROOM, Phase.INCISION, Phase.CLOSURE, Phase.AWAKE, Phase.RECOVERY)
 
 
 class AlertRule(Struct, frozen=True, forbid_unknown_fields=True):
@@ -32,8 +30,8 @@ class AlertRule(Struct, frozen=True, forbid_unknown_fields=True):
 
     def __post_init__(self) -> None:
         for name in self.phases or ():
-            if name.upper() not in _OPEN_PHASES:
-                raise ValueError(f"{name!r} is not one of the phases {', '.join(_OPEN_PHASES).lower()}")
+            if name.upper() not in OPEN:
+                raise ValueError(f"{name!r} is not one of the phases {', '.join(OPEN).lower()}")
 
 
 class Levels(Struct, frozen=True):
@@ -49,18 +47,12 @@ class Levels(Struct, frozen=True):
 
 
 class AlertPolicy(Struct, frozen=True, forbid_unknown_fields=True):
-    outcomes: dict[Outcome, AlertRule] = {}
+    outcomes: dict[OutcomeName, AlertRule] = {}
 
-    def levels(self, outcome: Outcome, bundle_threshold: float) -> Levels:
+    def levels(self, outcome: OutcomeName, bundle_threshold: float) -> Levels:
         rule = self.outcomes.get(outcome, AlertRule())
         threshold = rule.threshold or bundle_threshold
-        # Surgical risk may be scored only when a fact changes. A score that was held back, for persistence or
-        # for quiet, might have no successor for days.
-        persistence, quiet_s, phases = (
-            (2, 900, (Phase.INCISION, Phase.CLOSURE, Phase.AWAKE))
-            if outcome == "pain"
-            else (1, 0, _OPEN_PHASES)
-        )
+        persistence, quiet_s, phases = OUTCOMES[outcome].alerts
         levels = Levels(
             threshold,
             escalate_at=rule.escalate_at or max(_times_odds(threshold, ESCALATE_ODDS), threshold),

@@ -6,7 +6,7 @@ from msgspec import Meta, Struct
 
 from .policy import AlertPolicy
 
-REVISION = 1
+REVISION = 2
 """Raise it with any change to the engine that alters the events from an existing journal."""
 
 Seconds = Annotated[int, Meta(gt=0)]

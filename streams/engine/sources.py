@@ -5,8 +5,9 @@ Matching restates whole minutes of what it gave, so the two are kept apart and r
 
 import numpy as np
 
+from ...schemas.samples import ExtraChannels, Values, aligned_values, all_extra_channels
 from ...schemas.vitals import CHANNELS
-from .medians import Times, Values
+from .medians import Times
 from .monitor import Dropped, Monitor
 
 
@@ -27,8 +28,12 @@ class BothSources:
         return min(self.named.first_at, self.matched.first_at)
 
     @property
+    def extra_channels(self) -> ExtraChannels:
+        return all_extra_channels([self.named.extra_channels, self.matched.extra_channels])
+
+    @property
     def channels(self) -> tuple[str, ...]:
-        return CHANNELS + tuple(dict.fromkeys(self.named.extra_channels + self.matched.extra_channels))
+        return CHANNELS + self.extra_channels
 
     @property
     def minutes(self) -> Times:
@@ -36,14 +41,12 @@ class BothSources:
 
     @property
     def medians(self) -> Values:
-        minutes, channels = self.minutes, self.channels
-        medians = np.full((len(minutes), len(channels)), np.nan, np.float32)
+        minutes = self.minutes
+        medians = np.full((len(minutes), len(self.channels)), np.nan, np.float32)
         for source in (self.matched, self.named):
-            cells = (
-                minutes.searchsorted(source.minutes)[:, None],
-                [channels.index(c) for c in source.channels],
-            )
-            medians[cells] = np.where(np.isnan(source.medians), medians[cells], source.medians)
+            rows = minutes.searchsorted(source.minutes)
+            own = aligned_values(source.medians, source.extra_channels, self.extra_channels)
+            medians[rows] = np.where(np.isnan(own), medians[rows], own)
         return medians
 
     def update_medians(self) -> None:

@@ -35,7 +35,7 @@ def view(operation: Operation, model: Model, at: int, *, open_bin: bool) -> View
     start, bins, closed = _bins(operation, model, cache, at, open_bin)
 
     facts = {**chart.facts, "phase": operation.phase_as_input(identity.outcome).lower()}
-    began = operation.course.reached_at.get(Phase.IN_ROOM, start if len(bins) else None)
+    began = operation.timeline.reached_at.get(Phase.IN_ROOM, start if len(bins) else None)
     if began is not None:
         facts["elapsed_min"] = max(at - began, 0) / MINUTE
     missing_facts = [name for name in spec.facts if name not in facts]
@@ -58,7 +58,7 @@ def view(operation: Operation, model: Model, at: int, *, open_bin: bool) -> View
 
     inputs = Inputs(
         status.operation_id,
-        operation.course.patient_id,
+        operation.patient_id,
         at,
         operation.phase,
         facts,
@@ -93,11 +93,11 @@ def _bins(
         return at, np.empty((0, 0)), 0
     monitor.update_medians()
     horizon, chart = operation.horizons[outcome], operation.chart(outcome)
-    first = int(monitor.minutes.searchsorted((operation.course.in_room_at or 0) // MINUTE * MINUTE))
+    first = int(monitor.minutes.searchsorted((operation.timeline.in_room_at or 0) // MINUTE * MINUTE))
     began = int(monitor.minutes[first]) if first < len(monitor.minutes) else None
     if began is None or began + MINUTE > horizon or began >= at + open_bin:
         # Without a monitor, a bundle that also reads labs or doses starts when the patient enters the room.
-        began = operation.course.in_room_at
+        began = operation.timeline.in_room_at
         if began is None or began >= at + open_bin or len(spec.monitor_columns) == len(spec.channels):
             return at, np.empty((0, len(spec.channels))), 0
     start = operation.bin_start(began, width)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar, runtime_checkable
 from aiokafka import ConsumerRecord, TopicPartition
 
 from ...schemas.dead_letters import DeadLetter
+from ...schemas.formats import UnknownFormat
 from ...schemas.record import SECOND, InvalidInput, Record
 from ..publisher import Message, Publisher
 from . import metrics
@@ -33,14 +34,23 @@ class Arrived(NamedTuple):
 
 
 def read_own(record: ConsumerRecord, kind: type[R], decode: Callable[[bytes, type[R]], R]) -> R | None:
-    """None if someone else wrote it to periop's own topic. The sink makes that a dead letter."""
+    """Decode a record of one of periop's own topics.
+
+    It is None if someone else wrote it there, which the sink makes a dead letter. A format that this periop
+    does not know stops the worker.
+    """
     try:
         return decode(record.value or b"", kind)
-    except InvalidInput as fault:
-        if fault.reason != "unknown-schema":
-            return None
+    except UnknownFormat as unknown:
+        raise unreadable(record, unknown) from None
+    except InvalidInput:
+        return None
+
+
+def unreadable(record: ConsumerRecord, unknown: UnknownFormat) -> UnknownFormat:
+    """The error that stops a worker at a record of an unknown format, and says where it is."""
     where = f"{record.topic} partition {record.partition} offset {record.offset}"
-    raise InvalidInput("unknown-schema", f"{where} is from a later periop: upgrade this worker")
+    return UnknownFormat(f"cannot read {where}, which only another version of periop can: {unknown}")
 
 
 async def yielding_chunks(items: Sequence[T], size: int) -> AsyncIterator[Sequence[T]]:

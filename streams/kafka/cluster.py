@@ -6,6 +6,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from ...schemas.outcomes import topic_of
 from ...schemas.outputs import AlertEvent, GraphNode, Output, RiskEvent
 from ...schemas.record import InvalidInput
 from ...schemas.wire import SINGLE_OBJECT, Framing
@@ -49,7 +50,7 @@ class Topics:
 
     def of(self, event: Output) -> str:
         if isinstance(event, RiskEvent) and not event.shadow:
-            return self.pain_risk if event.outcome == "pain" else self.surgical_risk
+            return str(getattr(self, topic_of(event.outcome)))
         if isinstance(event, GraphNode):
             return self.graph
         return self.alerts if isinstance(event, AlertEvent) else self.audit

@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import msgspec
 
-from ...schemas.journal import JournalEntry, Samples
-from ...schemas.record import DAY, HOUR, MINUTE, SECOND
+from ...schemas import formats
+from ...schemas.journal import JournalEntry, fact_groups
+from ...schemas.record import DAY, HOUR, MINUTE, NEVER, SECOND
+from ...schemas.samples import Samples
 from ...schemas.unmatched import Pack, Unmatched
-from ..engine.chart import NEVER
-from ..packing import MAX_ENTRY_FACTS
 from . import handover
 from .directory import Changes, Directory
 from .occupancy import stays
@@ -20,7 +20,6 @@ from .records import Case, UnassignedEvent
 from .refusals import Refusal, refused_samples
 from .settings import MatchingSettings
 
-SNAPSHOT_FORMAT = 1
 SERIALS_PER_RECORD = 2**20
 MAX_CLOCK_STEP = MINUTE
 """Time that the workers spent stopped does not count against a sample: its milestone was not read either."""
@@ -60,15 +59,11 @@ class Matcher:
         self._size = sum(place.size for place in self._places.values())
 
     def snapshot(self) -> bytes:
-        return bytes([SNAPSHOT_FORMAT]) + msgspec.msgpack.encode(self.state)
+        return formats.CHECKPOINT.pack(self.state)
 
     @classmethod
     def restore(cls, snapshot: bytes) -> "Matcher":
-        if snapshot[0] != SNAPSHOT_FORMAT:
-            raise ValueError(
-                f"a checkpoint has format {snapshot[0]}, from a later periop: upgrade this worker"
-            )
-        return cls(state=msgspec.msgpack.decode(memoryview(snapshot)[1:], type=_State))
+        return cls(state=formats.CHECKPOINT.unpack(snapshot, msgspec.msgpack.Decoder(_State)))
 
     def waiting(self) -> Counter[str]:
         """How many held samples have no operation, by reason."""
@@ -104,7 +99,7 @@ class Matcher:
                 arrived.append((key, pack))
             else:
                 samples, why = pack.samples, f"samples are held for {len(self._places)} locations already"
-                origin = pack.source, samples.topic, samples.rows, samples.extra_channels
+                origin = pack.source, samples.topic, samples.block
                 refusals += refused_samples(*origin, "over-limit", why)
         samples_for = self._rejudge(stale, refusals)
         for name, chunks in self._take(arrived).items():
@@ -161,19 +156,19 @@ class Matcher:
         return min((stay.start for stay in set(before) ^ set(place.stays)), default=NEVER)
 
     def _rejudge(self, stale: dict[str, bool], refusals: list[Refusal]) -> dict[str, list[Samples]]:
-        root = self._directory.identities.root
+        survivor = self._directory.identities.survivor
         gained: dict[str, list[Chunk]] = defaultdict(list)
         lost: dict[str, list[Chunk]] = defaultdict(list)
         for key, everything in sorted(stale.items()):
             place = self._places[key]
             since, size = self._restay(place), place.size
             since = -NEVER if everything else since
-            for former, chunk in place.rejudge(since, root):
+            for former, chunk in place.rejudge(since, survivor):
                 if former is not None:
                     lost[former].append(chunk)
                 if chunk.operation_id is not None:
                     gained[chunk.operation_id].append(chunk)
-            for trace in place.disown(since, root):
+            for trace in place.disown(since, survivor):
                 lost[trace.operation_id or ""].append(trace)
                 refusals.append(trace.too_late())
             self._size += place.size - size
@@ -196,12 +191,12 @@ class Matcher:
 
     def _take(self, arrived: Iterable[tuple[str, Pack]]) -> dict[str, list[Chunk]]:
         given: dict[str, list[Chunk]] = defaultdict(list)
-        state, root = self.state, self._directory.identities.root
+        state, survivor = self.state, self._directory.identities.survivor
         open_ms = state.settings.hold_s * SECOND // 32
         for key, pack in arrived:
             place = self._places[key]
             size = place.size
-            for chunk in place.take(pack, state.clock, open_ms, root):
+            for chunk in place.take(pack, state.clock, open_ms, survivor):
                 if chunk.operation_id is not None:
                     given[chunk.operation_id].append(chunk)
             self._size += place.size - size
@@ -266,7 +261,7 @@ class Matcher:
     ) -> Iterator[JournalEntry]:
         for name in dict.fromkeys([*changes.facts, *samples_for]):
             facts, serial = changes.facts.get(name, []), offset * SERIALS_PER_RECORD
-            groups = (tuple(facts[i : i + MAX_ENTRY_FACTS]) for i in range(0, len(facts), MAX_ENTRY_FACTS))
+            groups = fact_groups(facts)
             parts = [*((None, group) for group in groups), *((s, ()) for s in samples_for.get(name, ()))]
             for number, part in enumerate(parts, serial + 1):
                 yield JournalEntry(name, record.received_at, *part, self.state.graph_version, number)

@@ -6,14 +6,16 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
+from ...schemas.event_routing import LOOK_BACK, operations_reached
 from ...schemas.his import HisEvent, Withdrawal
 from ...schemas.journal import Fact
-from ...schemas.record import DAY
-from ..engine.chart import FOLLOW_UP, NEVER, supersedes
+from ...schemas.kinds import kind_of
+from ...schemas.patients import Identities, merges_in
+from ...schemas.record import DAY, NEVER
+from ...schemas.timeline import Phase, Timeline, supersedes, transition_of
 from ..engine.entry_processor import MAX_FACTS
 from .outline import Outline, Visit, cut
-from .reach import LOOK_BACK, reached
-from .records import Case, Identities, Index, UnassignedEvent, current
+from .records import Case, Index, UnassignedEvent, current
 from .refusals import Refusal, refused_fact
 
 SEAL_AFTER = 3 * DAY
@@ -84,9 +86,9 @@ class Directory:
             patients |= self._outline(name)
         if self._stale_merges:
             before, self.identities = self.identities, self._merged()
-            changes.patients = set(before.differing(self.identities))
-        for root in sorted({*map(self.identities.root, patients | changes.patients)}):
-            group = self.identities.group(root)
+            changes.patients = before.differing(self.identities)
+        for survivor in sorted({*map(self.identities.survivor, patients | changes.patients)}):
+            group = self.identities.group(survivor)
             theirs = self._by_patient.of(*group)
             names.update(theirs)
             self._share(group, [name for name in theirs if self._outlines[name].patients <= group], changes)
@@ -101,10 +103,10 @@ class Directory:
     def age(self, now: int) -> Iterator[Refusal]:
         """Let go of what is too old to matter. Nothing is taken back from an operation for its age."""
         for name, case in list(self.cases.items()):
-            outline, idle = self._outlines[name], now - case.heard_at
+            idle = now - case.heard_at
             if idle > FORGET_AFTER:
                 self._forget(name)
-            elif idle > SEAL_AFTER and not case.sealed and now - outline.ended_at > DAY:
+            elif idle > SEAL_AFTER and not case.sealed and _long_over(self._charted(name).timeline, now):
                 self._seal(case)
         held = {i for case in self.cases.values() for i, f in case.sent.items() if not f.event.withdrawal}
         for event_id, revisions in list(self.loose.items()):
@@ -165,7 +167,7 @@ class Directory:
 
     def _outline(self, name: str) -> frozenset[str]:
         """Returns the patients that the operation had and has."""
-        before = self._outlines.get(name, Outline()).patients
+        before = self._outlines.get(name, Outline.of(name)).patients
         outline = self._outlines[name] = Outline.of(name, (f.event for f in self.cases[name].own.values()))
         self._by_patient.discard(before, name)
         self._by_patient.add(outline.patients, name)
@@ -173,16 +175,16 @@ class Directory:
 
     def _patient(self, name: str) -> str | None:
         """None if the operation's events name no patient, or disagree."""
-        roots = {*map(self.identities.root, self._outlines[name].patients)}
-        return roots.pop() if len(roots) == 1 else None
+        return self.identities.sole_patient(self._outlines[name].patients)
 
     def _merged(self) -> Identities:
-        return Identities(
+        merges = (
             loose.fact.event
             for event_id in self._merge_ids
             for loose in current(self.loose[event_id])
             if not self._overtaken(loose.fact.event, self._by_event.of(event_id))
         )
+        return Identities(merges_in(merges))
 
     def _overtaken(self, event: HisEvent, names: list[str]) -> bool:
         """A later revision named an operation."""
@@ -203,12 +205,14 @@ class Directory:
         ]
         # Milestones go first, because where the rest belongs depends on them.
         for milestones in (True, False) if events else ():
-            outlines = {
-                name: Outline.of(name, (f.event for f in (self.cases[name].own | wanted[name]).values()))
+            timelines = {
+                name: Outline.of(
+                    name, (f.event for f in (self.cases[name].own | wanted[name]).values())
+                ).timeline
                 for name in names
             }
             for fact in (fact for fact in events if bool(fact.event.milestone) == milestones):
-                for name in reached(fact.event, outlines):
+                for name in operations_reached(fact.event, timelines):
                     if fact.event.event_id not in self.cases[name].own:
                         wanted[name][fact.event.event_id] = fact
         for name in names:
@@ -234,7 +238,7 @@ class Directory:
         for event_id in sorted({*wanted, *case.sent}):
             held = case.holds(event_id)
             want = wanted.get(event_id) or case.own.get(event_id) or _withdrawn(case.sent[event_id])
-            if case.sealed and not any(f and isinstance(f.event.body, FOLLOW_UP) for f in (held, want)):
+            if case.sealed and not any(f and kind_of(f.event).follow_up for f in (held, want)):
                 continue
             # The engine keeps the highest revision, so giving or taking back needs one above its own.
             revision = max(want.event.revision, held.event.revision if held else 0)
@@ -262,8 +266,10 @@ class Directory:
         if not case.sealed:
             patient = self._patient(name)
             others = self._by_patient.of(*self.identities.group(patient)) if patient else []
-            began = [self._charted(other).began_at for other in others if other != name]
-            visits = [cut(visit, (at for at in began if at != NEVER)) for visit in self._charted(name).visits]
+            began = [self._charted(other).timeline.began_at for other in others if other != name]
+            visits = [
+                cut(visit, (at for at in began if at != NEVER)) for visit in self._charted(name).visits()
+            ]
         before = self._visits.pop(name, [])
         self._by_location.discard((visit.location for visit in before), name)
         self._by_location.add((visit.location for visit in visits), name)
@@ -279,13 +285,11 @@ class Directory:
 
     def _seal(self, case: Case) -> None:
         def lasting(event: HisEvent) -> bool:
-            return bool(event.booking or event.milestone or event.cancellation) or isinstance(
-                event.body, FOLLOW_UP
-            )
+            return transition_of(event) is not None or kind_of(event).follow_up
 
         name, outline = case.operation_id, self._outlines[case.operation_id]
         needed = {*(i for i, f in case.own.items() if lasting(f.event))}
-        if not outline.visits or outline.patients - {case.own[i].event.patient_id for i in needed}:
+        if not outline.visits() or outline.patients - {case.own[i].event.patient_id for i in needed}:
             needed = set(case.own)  # its other events are all that say who or when it was
         self._by_event.discard(case.own.keys() - needed, name)
         case.own = {i: fact for i, fact in case.own.items() if i in needed}
@@ -295,12 +299,18 @@ class Directory:
 
     def _forget(self, name: str) -> frozenset[str]:
         """Returns its patients."""
-        case, patients = self.cases.pop(name), self._outlines.pop(name, Outline()).patients
+        case, patients = self.cases.pop(name), self._outlines.pop(name, Outline.of(name)).patients
         self._by_event.discard(case.own, name)
         self._by_patient.discard(patients, name)
         self._by_location.discard((visit.location for visit in self._visits.pop(name, ())), name)
         self._stale_cases.discard(name)
         return patients
+
+
+def _long_over(timeline: Timeline, now: int) -> bool:
+    """Whether the operation took place over a day ago. One that was cancelled or put off may yet go ahead."""
+    took_place = timeline.phase is Phase.CLOSED or (timeline.due_at == timeline.began_at != NEVER)
+    return took_place and not timeline.cancelled and now - timeline.ends_at > DAY
 
 
 def _withdrawn(fact: Fact) -> Fact:

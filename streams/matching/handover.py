@@ -6,11 +6,9 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 
 from ...schemas.checks import MAX_EXTRA_CHANNELS
-from ...schemas.journal import Rows, Samples, Span, row_type
 from ...schemas.record import MINUTE
-from ...schemas.vitals import CHANNELS
+from ...schemas.samples import Block, Rows, Samples, Span, all_extra_channels
 from ..engine.artefacts import CUFF_CHANNELS, CUFF_RESEND
-from ..packing import MAX_ENTRY_BYTES
 from .place import Chunk
 
 _CUFF = slice(CUFF_CHANNELS)
@@ -19,29 +17,26 @@ _CUFF = slice(CUFF_CHANNELS)
 def appended(chunks: Sequence[Chunk]) -> Iterator[Samples]:
     """In time order across all sources, or the engine would take one device's samples as late."""
     if chunks:
-        rows, extra = _together(chunks)
-        size = MAX_ENTRY_BYTES // rows.itemsize
-        yield from (Samples.of(chunks[0].topic, rows[i : i + size], extra) for i in range(0, len(rows), size))
+        yield from _together(chunks).split(chunks[0].topic)
 
 
 def replaced(changed: Sequence[Chunk], held: Sequence[Chunk], traces: Sequence[Chunk]) -> Iterator[Samples]:
     """Restate the minutes that `changed` touch from `held`, which is all that the operation now has."""
     for start, end in _spans(changed, traces):
         near = [c for c in held if c.first_at < end and c.last_at >= start - CUFF_RESEND]
-        rows, extra = _together(near) if near else (np.empty(0, row_type()), ())
-        times, size, topic = rows["at"], MAX_ENTRY_BYTES // rows.itemsize, changed[0].topic
+        block = _together(near)
+        times = block.rows["at"]
+        size = block.rows_per_pack
+        topic = changed[0].topic
         while start < end:
             first, last = times.searchsorted([start, end])
             stop = end if last - first <= size else max(_minute(times[first + size]), start + MINUTE)
-            inside = rows[first : times.searchsorted(stop)]
-            context = _cuff_context(rows[times.searchsorted(start - CUFF_RESEND) : first], inside, start)
-            yield Samples.of(
-                topic, np.concatenate([context[-size:], inside[:size]]), extra, Span(start, stop)
-            )
+            inside = block.between(start, stop).rows
+            context = _cuff_context(block.between(start - CUFF_RESEND, start).rows, inside, start)
+            opening = np.concatenate([context[-size:], inside[:size]])
+            yield Samples.of(topic, opening, block.extra_channels, Span(start, stop))
             # Only a flood has more in one minute than fits an entry.
-            yield from (
-                Samples.of(topic, inside[i : i + size], extra) for i in range(size, len(inside), size)
-            )
+            yield from Block(inside[size:], block.extra_channels).split(topic)
             start = stop
 
 
@@ -93,19 +88,7 @@ def _cuff_context(before: Rows, inside: Rows, start: int) -> Rows:
     return before[~np.isnan(cuffs).all(axis=1)] if np.isin(opening, cuffs).any() else before[:0]
 
 
-def _together(chunks: Sequence[Chunk]) -> tuple[Rows, tuple[str, ...]]:
-    """In time order, with a column for each extra channel that an operation has room for."""
-    extra = tuple(dict.fromkeys(name for c in chunks for name in c.extra_channels))[: 2 * MAX_EXTRA_CHANNELS]
-    parts = [c.rows if c.extra_channels == extra else _widened(c, extra) for c in chunks]
-    rows = parts[0] if len(parts) == 1 else np.concatenate(parts)
-    return rows[rows["at"].argsort(kind="stable")], extra
-
-
-def _widened(chunk: Chunk, extra: tuple[str, ...]) -> Rows:
-    given, rows = chunk.rows, np.empty(len(chunk.rows), row_type(len(extra)))
-    rows[["at", "offset", "partition"]] = given[["at", "offset", "partition"]]
-    rows["values"] = np.nan
-    for column, name in enumerate(CHANNELS + chunk.extra_channels):
-        if name in CHANNELS + extra:
-            rows["values"][:, (CHANNELS + extra).index(name)] = given["values"][:, column]
-    return rows
+def _together(chunks: Sequence[Chunk]) -> Block:
+    """The chunks as one block in time order, with the extra channels that an operation has room for."""
+    extra = all_extra_channels(chunk.extra_channels for chunk in chunks)[: 2 * MAX_EXTRA_CHANNELS]
+    return Block.joined([chunk.block for chunk in chunks], extra).in_time_order()

@@ -5,8 +5,7 @@ from enum import StrEnum
 from typing import NamedTuple
 
 from ...schemas.his import Step
-from ...schemas.record import HOUR, MINUTE
-from ..engine.chart import NEVER
+from ...schemas.record import HOUR, MINUTE, NEVER
 from .outline import ORDER, Visit
 
 GAP = 6 * MINUTE
@@ -93,12 +92,14 @@ def _handover(visit: Visit, successor: Visit, gaps: Sequence[Gap]) -> int:
     return NEVER if suspect and not confirmed else successor.start
 
 
-def verdict(present: Iterable[Stay], at: int, patient: str | None, root: Callable[[str], str]) -> str | Doubt:
-    """The operation, or the doubt. `root` gives one name to all of a patient's merged ids."""
+def verdict(
+    present: Iterable[Stay], at: int, patient: str | None, survivor: Callable[[str], str]
+) -> str | Doubt:
+    """The operation, or the doubt. `survivor` gives one name to all of a patient's merged ids."""
     present = [stay for stay in present if stay.start <= at < stay.end]
     here = [stay for stay in present if stay.placed]
     if patient is not None:
-        named = [stay for stay in here or present if {*map(root, stay.patients)} == {root(patient)}]
+        named = [stay for stay in here or present if {*map(survivor, stay.patients)} == {survivor(patient)}]
         if not named and any(stay.patients for stay in here):
             return Doubt.MISMATCH
         if len(named) == 1:

@@ -1,16 +1,15 @@
-"""What an operation's own events say about who it was on, and where that patient was when."""
+"""Where an operation's patient was when, as far as its milestones tell."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 from ...schemas.his import HisEvent, Step
-from ...schemas.record import DAY
-from ..engine.chart import NEVER, standing
+from ...schemas.patients import Ownership
+from ...schemas.record import NEVER
+from ...schemas.timeline import Timeline, standing
 
 ORDER = {step: rank for rank, step in enumerate(Step)}
 ENTRIES = (Step.IN_ROOM, Step.IN_RECOVERY)
-UNCHARTED_END = DAY
-"""An operation with no charted end is taken to be over this long after its last milestone."""
 
 
 def place_name(location: str | None) -> str | None:
@@ -36,47 +35,24 @@ class Visit:
     """The end is a charted exit, not merely the first sign of the patient somewhere else."""
 
 
-@dataclass(slots=True)
+@dataclass(frozen=True, slots=True)
 class Outline:
-    patients: frozenset[str] = frozenset()
-    """More than one means a merge, or a mistake."""
-    first_at: int = NEVER
-    planned_at: int = NEVER
-    began_at: int = NEVER
-    ended_at: int = NEVER
-    cancelled: bool = False
-    visits: list[Visit] = field(default_factory=list)
+    """An operation as matching needs it: whose it is, how far it has come, and where it took place."""
+
+    operation_id: str
+    patients: frozenset[str]
+    """More than one means a merge, or a dispute."""
+    timeline: Timeline
 
     @classmethod
-    def of(cls, operation_id: str, revisions: Iterable[HisEvent]) -> "Outline":
+    def of(cls, operation_id: str, revisions: Iterable[HisEvent] = ()) -> "Outline":
+        """The outline of whichever of these events stand."""
         events = standing(revisions)
-        if not events:
-            return cls()
-        # One misfiled dose must not hand the operation to another patient.
-        named = {e.patient_id for e in events if e.patient_id and (e.booking or e.milestone)}
-        outline = cls(
-            frozenset(named or {e.patient_id for e in events if e.patient_id}), events[0].occurred_at
-        )
-        booked, scheduled_at = None, None
-        for booking in (e.booking for e in events if e.booking):
-            booked = place_name(booking.location) or booked
-            scheduled_at = booking.scheduled_at or scheduled_at
-        outline.planned_at = scheduled_at or outline.first_at
-        outline.cancelled = any(e.cancellation for e in events)
+        return cls(operation_id, Ownership.of(events).patient_ids, Timeline.of(events))
 
-        acts = [e for e in events if e.milestone] or [e for e in events if e.dose or e.fluid or e.pain]
-        if acts:
-            last = acts[-1]
-            outline.began_at = acts[0].occurred_at
-            over = last.milestone and last.milestone.step is Step.OUT_OF_RECOVERY
-            outline.ended_at = last.occurred_at + (0 if over else UNCHARTED_END)
-        elif scheduled_at:
-            outline.ended_at = scheduled_at + 2 * DAY
-        stops = [e.occurred_at for e in events if e.cancellation or e.discharge or e.death]
-        outline.ended_at = min([outline.ended_at, *stops])
-        for visit in _visits(operation_id, outline.patients, booked, events):
-            outline.visits.append(cut(visit, stops))
-        return outline
+    def visits(self) -> list[Visit]:
+        """The patient's times in theatres and bays, in order."""
+        return [cut(visit, self.timeline.stops) for visit in _visits(self)]
 
 
 def cut(visit: Visit, elsewhere_at: Iterable[int]) -> Visit:
@@ -85,12 +61,11 @@ def cut(visit: Visit, elsewhere_at: Iterable[int]) -> Visit:
     return visit if visit.left or end >= visit.end else replace(visit, end=end)
 
 
-def _visits(
-    operation_id: str, patients: frozenset[str], booked: str | None, events: Iterable[HisEvent]
-) -> list[Visit]:
-    steps = [(e.occurred_at, e.milestone) for e in events if e.milestone]
+def _visits(outline: Outline) -> list[Visit]:
+    operation_id, patients = outline.operation_id, outline.patients
+    booked = place_name(outline.timeline.planned_location)
     visits: list[Visit] = []
-    for at, milestone in sorted(steps, key=lambda pair: (pair[0], ORDER[pair[1].step])):
+    for at, milestone in sorted(outline.timeline.milestones, key=lambda pair: (pair[0], ORDER[pair[1].step])):
         step, location = milestone.step, place_name(milestone.location)
         here = visits[-1] if visits and visits[-1].end == NEVER else None
         in_bay = here is not None and here.step is Step.IN_RECOVERY

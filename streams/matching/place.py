@@ -7,11 +7,10 @@ import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 
-from ...schemas.journal import Rows, row_type
-from ...schemas.record import as_datetime
+from ...schemas.record import NEVER, as_datetime
+from ...schemas.samples import Block, Rows, row_type
 from ...schemas.unmatched import Pack, Source
 from ...schemas.vitals import CHANNELS
-from ..engine.chart import NEVER
 from .occupancy import GAP, Doubt, Gap, Stay, verdict
 from .refusals import Refusal, refused_samples
 
@@ -28,7 +27,7 @@ _WHY = {
     Doubt.UNCONFIRMED: "the monitor had been off, and no milestone says that the patient was still there",
 }
 
-Root = Callable[[str], str]
+SurvivorOf = Callable[[str], str]
 
 
 class Chunk(Struct, array_like=True):
@@ -50,6 +49,10 @@ class Chunk(Struct, array_like=True):
     def rows(self) -> Rows:
         return np.frombuffer(self.packed, row_type(len(self.extra_channels)))
 
+    @property
+    def block(self) -> Block:
+        return Block(self.rows, self.extra_channels)
+
     def like(self, other: "Chunk") -> bool:
         return (self.source, self.operation_id, self.doubt, self.extra_channels, self.topic) == (
             other.source, other.operation_id, other.doubt, other.extra_channels, other.topic,
@@ -58,7 +61,7 @@ class Chunk(Struct, array_like=True):
     def refused(self, reason: str | None = None, message: str | None = None) -> Iterator[Refusal]:
         doubt = self.doubt or Doubt.VACANT
         cause = reason or doubt.value, message or _WHY[doubt]
-        return refused_samples(self.source, self.topic, self.rows, self.extra_channels, *cause)
+        return refused_samples(self.source, self.topic, self.block, *cause)
 
     def too_late(self) -> Refusal:
         """Of a trace, whose only row is the first that it had."""
@@ -111,12 +114,13 @@ class Place(Struct, array_like=True):
         del self.runs[:-MAX_RUNS]
         return new_patient or self.runs != runs
 
-    def take(self, pack: Pack, clock: int, open_ms: int, root: Root) -> list[Chunk]:
+    def take(self, pack: Pack, clock: int, open_ms: int, survivor: SurvivorOf) -> list[Chunk]:
         """Hold new samples, and return them with their fates."""
         samples = pack.samples
         span = samples.first_at, samples.last_at, clock, clock
         parts = self._judged(
-            Chunk(pack.source, samples.topic, samples.extra_channels, None, None, *span, samples.packed), root
+            Chunk(pack.source, samples.topic, samples.extra_channels, None, None, *span, samples.packed),
+            survivor,
         )
         for part in parts:
             self.size += len(part.packed)
@@ -132,18 +136,18 @@ class Place(Struct, array_like=True):
                 self.size += CHUNK_OVERHEAD
         return parts
 
-    def rejudge(self, since: int, root: Root) -> list[tuple[str | None, Chunk]]:
+    def rejudge(self, since: int, survivor: SurvivorOf) -> list[tuple[str | None, Chunk]]:
         """The held samples from `since` on that change hands, each with its former operation."""
         moved, chunks = [], []
         for chunk in self.chunks:
-            parts = self._judged(chunk, root) if chunk.last_at >= since else [chunk]
+            parts = self._judged(chunk, survivor) if chunk.last_at >= since else [chunk]
             moved += [(chunk.operation_id, part) for part in parts if part.operation_id != chunk.operation_id]
             chunks += parts
         self.size += CHUNK_OVERHEAD * (len(chunks) - len(self.chunks))
         self.chunks = chunks
         return moved
 
-    def disown(self, since: int, root: Root) -> list[Chunk]:
+    def disown(self, since: int, survivor: SurvivorOf) -> list[Chunk]:
         """The parts of the traces that turn out not to have been their operations'."""
         kept: list[Chunk] = []
         lost: list[Chunk] = []
@@ -151,7 +155,7 @@ class Place(Struct, array_like=True):
             if trace.last_at < since:
                 kept.append(trace)
                 continue
-            for start, end, fate in self._fates(trace, root):
+            for start, end, fate in self._fates(trace, survivor):
                 part = replace(trace, first_at=start, last_at=end - 1)
                 (lost if isinstance(fate, Doubt) or fate != trace.operation_id else kept).append(part)
         self.traces = kept
@@ -176,19 +180,19 @@ class Place(Struct, array_like=True):
                 self.traces.append(replace(chunk, packed=chunk.rows[:1].tobytes()))
         del self.traces[:-MAX_TRACES]
 
-    def _fates(self, chunk: Chunk, root: Root) -> list[tuple[int, int, str | Doubt]]:
+    def _fates(self, chunk: Chunk, survivor: SurvivorOf) -> list[tuple[int, int, str | Doubt]]:
         first, end = chunk.first_at, chunk.last_at + 1
         near = [stay for stay in self.stays if stay.start < end and stay.end > first]
         edges = {at for s in near for at in (s.start, s.end, s.sure_to, s.named_to) if first < at < end}
         fates: list[tuple[int, int, str | Doubt]] = []
         for start, stop in pairwise([first, *sorted(edges), end]):
-            fate = verdict(near, start, chunk.source.patient_id, root)
+            fate = verdict(near, start, chunk.source.patient_id, survivor)
             same = fates and fates[-1][2] == fate and type(fates[-1][2]) is type(fate)
             fates.append((fates.pop()[0] if same else start, stop, fate))
         return fates
 
-    def _judged(self, chunk: Chunk, root: Root) -> list[Chunk]:
-        fates, parts = self._fates(chunk, root), []
+    def _judged(self, chunk: Chunk, survivor: SurvivorOf) -> list[Chunk]:
+        fates, parts = self._fates(chunk, survivor), []
         for start, end, fate in fates:
             operation_id, doubt = (None, fate) if isinstance(fate, Doubt) else (fate, None)
             part = replace(chunk, operation_id=operation_id, doubt=doubt)

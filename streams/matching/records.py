@@ -1,13 +1,12 @@
 """The HIS events that matching keeps, indexed by operation, event id and patient."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 from msgspec import Struct
 
-from ...schemas.his import HisEvent
 from ...schemas.journal import Fact
-from ..engine.chart import supersedes
+from ...schemas.timeline import supersedes
 
 
 class Case(Struct, array_like=True):
@@ -71,23 +70,3 @@ class Index:
 
     def count(self, name: str) -> int:
         return len(self._sets.get(name, ()))
-
-
-class Identities:
-    """Which ids are one patient."""
-
-    def __init__(self, merges: Iterable[HisEvent] = ()) -> None:
-        self._groups: dict[str, frozenset[str]] = {}
-        for event in merges:
-            if event.merge and event.patient_id:
-                group = self.group(event.patient_id) | self.group(event.merge.former_patient_id)
-                self._groups |= dict.fromkeys(group, group)
-
-    def group(self, patient: str) -> frozenset[str]:
-        return self._groups.get(patient) or frozenset([patient])
-
-    def root(self, patient: str) -> str:
-        return min(self._groups[patient]) if patient in self._groups else patient
-
-    def differing(self, other: "Identities") -> Iterator[str]:
-        return (p for p in {*self._groups, *other._groups} if self.group(p) != other.group(p))

@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from ...schemas.checks import HASHED
 from ...schemas.his import HisEvent, PatientMerge
-from ...schemas.journal import Fact, Rows
+from ...schemas.journal import Fact
+from ...schemas.patients import HASHED
+from ...schemas.samples import Block
 from ...schemas.unmatched import Source
 from ...schemas.vitals import VitalsSample
-from ..packing import Recording
 
 
 class Refusal(NamedTuple):
@@ -30,15 +30,14 @@ def refused_fact(fact: Fact, reason: str, message: str) -> Refusal:
     return Refusal(fact.topic, fact.partition, fact.offset, reason, message, event)
 
 
-def refused_samples(
-    source: Source, topic: str, rows: Rows, extra_channels: tuple[str, ...], reason: str, message: str
-) -> Iterator[Refusal]:
-    samples = Recording("", [], rows, extra_channels).samples()
+def refused_samples(source: Source, topic: str, block: Block, reason: str, message: str) -> Iterator[Refusal]:
+    rows = block.rows
+    samples = block.messages(operation_id=None)
     origin = {"location": source.location, "device_id": source.device_id}
     for partition, offset, sample in zip(
         rows["partition"].tolist(), rows["offset"].tolist(), samples, strict=True
     ):
-        record = replace(sample, operation_id=None, patient_id=_marked(source.patient_id), **origin)
+        record = replace(sample, patient_id=_marked(source.patient_id), **origin)
         yield Refusal(topic, partition, offset, reason, message, record)
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from sqlalchemy import ColumnElement
 
-from ...schemas.checks import HASHED, pseudonym
+from ...schemas.patients import HASHED, pseudonym
 from ...schemas.record import InvalidInput
 from ...storage import erasure, tables
 from ...storage.archive import Archive, Selection
@@ -17,6 +17,8 @@ from ..kafka.hooks.metadata import layout_of
 from ..publisher import Message, Publisher
 from ..stages.graph import remove_operations
 from .fingerprints import present_pins
+
+SPARED_BECAUSE = "whose patient is someone else or in dispute: to erase one all the same, give --operation"
 
 _LETTERS_AT_ONCE = 1_000
 _OPERATIONS_AT_ONCE = 200
@@ -44,6 +46,8 @@ class Removal:
     letters: ColumnElement[bool]
     for_good: bool
     """The operations are never archived again."""
+    spared: Sequence[str] = ()
+    """Operations that name the patient somewhere, but are someone else's or in dispute."""
 
     def count_letters(self) -> int:
         with self.archive.engine.connect() as connection:
@@ -80,14 +84,19 @@ def erasure_of(
         else []
     )
     with archive.engine.connect() as connection:
-        ids = sorted({*named, *erasure.operations_of(connection, pseudonyms)})
+        found = erasure.operations_naming(connection, pseudonyms)
+        ids = sorted({*named, *found.theirs})
+        spared = [name for name in found.others if name not in named]
         mentions = [*patient_ids, *operation_ids, *ids, *pseudonyms, *(HASHED + name for name in pseudonyms)]
-        removal = Removal(archive, ids, erasure.letters_naming(connection, mentions), for_good=True)
-    if not (ids or removal.count_letters()):
-        raise InvalidInput(
-            "not-found", "the archive holds nothing under that id: it is mistyped, or already erased"
+        removal = Removal(
+            archive, ids, erasure.letters_naming(connection, mentions), for_good=True, spared=spared
         )
-    return removal
+    if ids or removal.count_letters():
+        return removal
+    cause = "the archive holds nothing under that id: it is mistyped, or already erased"
+    if spared:
+        cause += f". It appears only in {', '.join(spared)}, {SPARED_BECAUSE}"
+    raise InvalidInput("not-found", cause)
 
 
 def pruning_of(archive: Archive, operations_before: int | None, letters_before: int) -> Removal:

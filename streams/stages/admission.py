@@ -21,7 +21,9 @@ def without_room(operations: Mapping[str, Operation], entries: Sequence[Journall
             new[entry.operation_id] = new.get(entry.operation_id) or bool(entry.facts)
     if not new or len(operations) + len(new) <= limit // 2:
         return set()
-    announced = [bool(op.status.events) for op in operations.values() if not op.status.freed]
+    announced = [
+        bool(op.status.events) for op in operations.values() if op.status.cancelled or not op.status.freed
+    ]
     room, unannounced_room = limit - len(announced), limit // 2 - announced.count(False)
     refused = set()
     for name in sorted(new, key=new.__getitem__, reverse=True):

@@ -6,16 +6,16 @@ from itertools import pairwise
 import msgspec
 import numpy as np
 
-from ...schemas.journal import Fact, Rows, Samples
+from ...schemas.journal import Fact
+from ...schemas.record import NEVER
+from ...schemas.samples import Block
 from ...schemas.unmatched import Pack, Source, Unmatched
-from ..engine.chart import NEVER
-from ..packing import MAX_ENTRY_BYTES
 
 SLICE_SAMPLES = 3_000
 MAX_RECORD_BYTES = 500_000
 
-Sourced = tuple[Source, Rows, tuple[str, ...]]
-"""Rows in time order, and their extra channels."""
+Sourced = tuple[Source, Block]
+"""One source's samples, in time order."""
 
 
 def forwarded(
@@ -46,12 +46,10 @@ def _slices(topic: str, sourced: Sequence[Sourced]) -> Iterator[list[Pack]]:
     """Cut by time, not by source, so that two devices on one patient stay in step."""
     if not sourced:
         return
-    times = np.sort(np.concatenate([rows["at"] for _, rows, _ in sourced]))
+    times = np.sort(np.concatenate([block.rows["at"] for _, block in sourced]))
     for start, end in pairwise([*times[::SLICE_SAMPLES].tolist(), NEVER]):
-        packs = []
-        for source, rows, extra in sourced:
-            first, last = rows["at"].searchsorted([start, end])
-            size = MAX_ENTRY_BYTES // rows.itemsize
-            for i in range(first, last, size):
-                packs.append(Pack(source, Samples.of(topic, rows[i : min(i + size, last)], extra)))
-        yield packs
+        yield [
+            Pack(source, samples)
+            for source, block in sourced
+            for samples in block.between(start, end).split(topic)
+        ]

@@ -19,12 +19,13 @@ from ...schemas.checks import (
     check_id,
     check_time,
     checked,
-    pseudonym,
 )
 from ...schemas.columns import column_types, decode_columns
 from ...schemas.his import HisEvent
-from ...schemas.journal import Fact, Rows, row_type
+from ...schemas.journal import Fact
+from ...schemas.patients import pseudonym
 from ...schemas.record import InvalidInput
+from ...schemas.samples import Rows, row_type
 from ...schemas.unmatched import Source
 from ...schemas.vitals import CHANNELS, VitalsSample
 

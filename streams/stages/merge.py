@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from aiokafka import TopicPartition
 
-from ..engine.chart import NEVER
+from ...schemas.record import NEVER
 from .intake import Run
 
 MAX_WAITING_RECORDS = 30_000

@@ -16,13 +16,12 @@ from aiokafka import ConsumerRecord, TopicPartition
 from ...schemas import internal
 from ...schemas.checks import MAX_EXTRA_CHANNELS
 from ...schemas.dead_letters import DeadLetter
-from ...schemas.journal import Fact, JournalEntry, Rows, Samples, row_type
+from ...schemas.journal import Fact, JournalEntry, interleave
 from ...schemas.record import InvalidInput
+from ...schemas.samples import Block, Rows, Samples
 from ...schemas.unmatched import Source
-from ...schemas.vitals import CHANNELS
 from ..kafka.agent import Arrived, yielding_chunks
 from ..kafka.cluster import Cluster
-from ..packing import interleave
 from ..publisher import Message, Publisher
 from .forwarding import forwarded
 from .graph import GraphVersion
@@ -117,7 +116,7 @@ class Sequencer:
             if isinstance(owner, str):
                 named[owner] = packs
             else:
-                sourced += [(owner, pack.rows, pack.extra_channels) for pack in packs]
+                sourced += [(owner, pack.block) for pack in packs]
         for entry in self._entries(named, facts, now):
             yield Message(self._names.journal, entry.operation_id.encode(), internal.encode(entry))
         # Matching sees every fact: any of them may identify a patient, or be corrected without its operation.
@@ -179,10 +178,5 @@ def _widened(topic: str, rows: Rows, others: Objects) -> Iterator[Samples]:
         yield from _widened(topic, rows[:half], others[:half])
         yield from _widened(topic, rows[half:], others[half:])
         return
-    wide = np.empty(len(rows), row_type(len(names)))
-    wide[["at", "offset", "partition"]] = rows[["at", "offset", "partition"]]
-    wide["values"][:, : len(CHANNELS)] = rows["values"]
-    wide["values"][:, len(CHANNELS) :] = np.array(
-        [[(o or {}).get(n) for n in names] for o in others], np.float32
-    )
-    yield Samples.of(topic, wide, names)
+    values = np.array([[(other or {}).get(name) for name in names] for other in others], np.float32)
+    yield Samples.of(topic, Block(rows).widened(names, values).rows, names)

@@ -10,6 +10,7 @@ from sqlalchemy.exc import DBAPIError
 
 from ...schemas import internal, wire
 from ...schemas.dead_letters import DeadLetter
+from ...schemas.formats import UnknownFormat
 from ...schemas.journal import JournalEntry
 from ...schemas.outputs import BundleCopy, GraphNode, Output
 from ...schemas.record import InvalidInput, Record
@@ -19,7 +20,7 @@ from ...storage.erasure import erased_among
 from ...storage.pins import Pins, pin_archive
 from ...storage.writes import Batch
 from ..kafka import metrics
-from ..kafka.agent import Arrived, yielding_chunks
+from ..kafka.agent import Arrived, unreadable, yielding_chunks
 from ..kafka.cluster import Cluster
 from ..kafka.wall_clock import wall_clock
 from ..publisher import Publisher
@@ -119,6 +120,8 @@ class Sink:
                 raise InvalidInput(
                     "wrong-record", f"a {type(decoded).__name__} does not belong on this topic"
                 )
+        except UnknownFormat as unknown:
+            raise unreadable(record, unknown) from None
         except InvalidInput as fault:  # someone else wrote to one of our topics
             return _dead_letter(record, fault.reason, fault.message)
         return decoded

@@ -17,7 +17,7 @@ from sqlalchemy import text
 from periop.app.board import serve_board
 from periop.app.board.access import guard
 from periop.app.board.operation_detail import OperationDetails
-from periop.app.board.timeline import Timeline
+from periop.app.board.time_chart import TimeChart
 from periop.app.service.embedded import embedded_cluster
 from periop.app.service.tls import server_tls
 from periop.schemas import his
@@ -178,7 +178,7 @@ def test_a_page_holds_the_engines_minutes_however_the_journal_arrived(archive):
     for one in (detail, OperationDetails(archive).read("op")):
         assert one.minutes.tolist() == [minute(n) for n in (1, 2, 3, 20, 21)]
         np.testing.assert_array_equal(one.vitals["heart_rate"], [71, 81, 90, 70, 70])
-    (lane,) = Timeline(detail, minute(30)).lanes
+    (lane,) = TimeChart(detail, minute(30)).lanes
     assert lane.paths["line"].count("M") == 2, "a line was drawn across the gap"
 
 

@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from chaos import checker
 from chaos.fleet import Fleet
 from periop.app.service.logs import JsonLines
+from periop.feeds.recording import Recording
 from periop.feeds.simulator import Suite
 from periop.schemas import his
 from periop.schemas.record import DAY, HOUR
@@ -21,7 +22,6 @@ from periop.schemas.vitals import VitalsSample
 from periop.storage import tables
 from periop.storage.archive import Archive
 from periop.streams.kafka.wall_clock import wall_clock
-from periop.streams.packing import Recording
 from periop.streams.publisher import Message
 from support.archives import store
 from support.services import free_port
@@ -251,7 +251,10 @@ def test_erasure_and_retention_reach_the_graph(cluster, database, tmp_path):
         fleet.drain()
         assert operation in neighbours(database, "a-%")
 
-        assert erase(patient, "--dry-run") == (0, "would remove 1 operations and 1 dead letters\n")
+        status, said = erase(patient, "--dry-run")
+        listed, summary = said.splitlines()
+        assert (status, listed.split()[0]) == (0, operation)
+        assert summary == "would remove 1 operations and 1 dead letters"
         assert erase(patient, typed="n\n")[0] == 1 and rows_of(database, operation)
         assert (
             erase(patient, "--yes")[0] == erase(f"a-{patient}", "--yes")[0] == 0

@@ -8,7 +8,8 @@ import psycopg
 import uvloop
 
 from periop.schemas import internal
-from periop.schemas.journal import JournalEntry, Samples, row_type
+from periop.schemas.journal import JournalEntry
+from periop.schemas.samples import Samples, row_type
 from periop.storage.archive import Archive
 from periop.streams.worker import Worker
 from support.services.postgres import new_database

@@ -7,15 +7,15 @@ from typing import NamedTuple
 
 import numpy as np
 
+from periop.feeds.recording import Recording
 from periop.feeds.simulator import Suite
 from periop.feeds.stream import merged
 from periop.schemas import wire
 from periop.schemas.his import Step
-from periop.schemas.journal import row_type
 from periop.schemas.outputs import RiskEvent
+from periop.schemas.samples import row_type
 from periop.schemas.vitals import CHANNELS
 from periop.streams.kafka.cluster import Cluster
-from periop.streams.packing import Recording
 from periop.streams.publisher import input_message
 
 from .contenders import job

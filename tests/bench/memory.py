@@ -4,7 +4,8 @@ import gc
 import tracemalloc
 
 from periop.schemas import internal
-from periop.schemas.journal import JournalEntry, Journalled, Samples
+from periop.schemas.journal import JournalEntry, Journalled
+from periop.schemas.samples import Samples
 
 from .backlog import Shape
 from .contenders import job

@@ -7,10 +7,10 @@ from itertools import islice
 
 import numpy as np
 
-from periop.evaluation.labels import LabelRule
 from periop.feeds.simulator import Suite
 from periop.models import metrics
 from periop.models.bundle import Bundle
+from periop.schemas.outcomes import LabelRule
 from periop.schemas.outputs import RiskEvent
 from periop.streams.engine import Engine
 

@@ -21,7 +21,7 @@ import numpy as np
 from sqlalchemy import text
 
 from periop.feeds.simulator.suite import Suite
-from periop.schemas.journal import Samples
+from periop.schemas.samples import Samples
 from periop.storage.archive import Archive
 from support.archives import store
 from support.services.postgres import Postgres, new_database

@@ -6,7 +6,7 @@ import signal
 import time
 from functools import partial
 
-from confluent_kafka import Consumer, ElectionType, KafkaException, TopicPartition
+from confluent_kafka import Consumer, ElectionType, KafkaError, KafkaException, TopicPartition
 from confluent_kafka.admin import AdminClient
 from confluent_kafka.schema_registry import Schema, SchemaRegistryClient
 
@@ -26,6 +26,14 @@ STEPS = (
     "scorer before ack", "scorer after ack",
     "sink before database", "sink amid database", "sink before ack", "sink after ack",
 )  # fmt: skip
+COORDINATOR_AWAY = (
+    KafkaError.NOT_COORDINATOR,
+    KafkaError.COORDINATOR_NOT_AVAILABLE,
+    KafkaError.COORDINATOR_LOAD_IN_PROGRESS,
+    KafkaError._WAIT_COORD,
+    KafkaError._TIMED_OUT,
+    KafkaError._TRANSPORT,
+)
 
 
 def kill_at(step, run):
@@ -175,17 +183,32 @@ def restart_on_empty(field, run):
 
 
 def _rebuilt(run):
+    """Whether the scorers have committed all that they had to redo after their state was lost."""
     if not run.lost_state:
         return True
-    names, consumer = (
-        run.cluster.topics,
-        Consumer(_options(run.cluster.broker) | {"group.id": run.cluster.group("scorer")}),
-    )
+    names = run.cluster.topics
     stamps = [r for r in records(run.cluster.broker, names.changelog) if r.key() == b"complete"]
-    committed = stamps and consumer.committed([TopicPartition(names.journal, r.partition()) for r in stamps])
-    consumer.close()
-    done = [max(tp.offset, 0) >= int(stamp.value()) for tp, stamp in zip(committed, stamps, strict=True)]
-    return len(done) == run.partitions and all(done)
+    if len(stamps) < run.partitions:
+        return False
+    committed = committed_offsets(
+        run.cluster, "scorer", [TopicPartition(names.journal, r.partition()) for r in stamps]
+    )
+    if committed is None:
+        return False
+    return all(max(tp.offset, 0) >= int(stamp.value()) for tp, stamp in zip(committed, stamps, strict=True))
+
+
+def committed_offsets(cluster, role, partitions):
+    """None while the group's coordinator is moving, as it does when a broker comes or goes."""
+    consumer = Consumer(_options(cluster.broker) | {"group.id": cluster.group(role)})
+    try:
+        return consumer.committed(partitions, timeout=30)
+    except KafkaException as error:
+        if error.args[0].code() in COORDINATOR_AWAY:
+            return None
+        raise
+    finally:
+        consumer.close()
 
 
 def upgrade_bundle(run):

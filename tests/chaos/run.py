@@ -15,7 +15,8 @@ from periop.evaluation.replay.source import Source
 from periop.evaluation.replay.verify import verify
 from periop.models.bundle import Bundle
 from periop.storage.archive import Archive
-from periop.storage.database import connect, insert_new
+from periop.storage.database import connect
+from periop.storage.statements import insert_new
 from periop.storage.tables import metadata
 from periop.streams.kafka.admin import create_topics
 from periop.streams.kafka.cluster import Cluster

@@ -1,9 +1,10 @@
 import pytest
 
-from periop.evaluation.labels import LabelRule, archive_labels, label
+from periop.evaluation.labels import archive_labels, label
 from periop.schemas import his
+from periop.schemas.outcomes import LabelRule
+from periop.schemas.timeline import standing
 from periop.storage.archive import Archive
-from periop.streams.engine.chart import standing
 from support.archives import store
 from support.theatre import event, facts, minute, numbered, step
 
@@ -77,16 +78,16 @@ def test_a_death_filed_on_one_operation_counts_for_the_patients_others(labels_of
         "lost": ("r", 0),
     }
     found = labels_of("death-30d", operations, ["early", "near", "other", "lost"])
-    assert {name: had for name, (_, had) in found.items()} == {
+    assert {name: had for name, (_, had, _) in found.items()} == {
         "early": False, "near": True, "other": False, "lost": None,
     }  # fmt: skip
 
 
 def test_merged_ids_are_one_patient(labels_of):
     operations = {"a": ("old", 0), "b": ("new", 1, (his.PatientMerge("old"), 1), (his.Discharge(False), 5))}
-    assert labels_of("in-hospital-death", operations) == {"a": ("new", True), "b": ("new", True)}
+    assert labels_of("in-hospital-death", operations) == dict.fromkeys("ab", ("new", True, {"old", "new"}))
 
 
 def test_an_early_death_waits_until_the_survivors_beside_it_can_be_known(labels_of):
     operations = {"old": ("p", 0, (his.Death(), 2)), "new": ("q", 40, (his.Death(), 42)), "well": ("r", 40)}
-    assert [had for _, had in labels_of("death-30d", operations).values()] == [True, None, None]
+    assert [had for _, had, _ in labels_of("death-30d", operations).values()] == [True, None, None]

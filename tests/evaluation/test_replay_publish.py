@@ -9,17 +9,17 @@ import pytest
 from periop.evaluation.provenance import source_named
 from periop.evaluation.replay.publish import replay_cluster, republish
 from periop.feeds.archiving import archive_recordings
+from periop.feeds.recording import Recording
 from periop.feeds.simulator.suite import Suite
 from periop.schemas import wire
-from periop.schemas.journal import Span
 from periop.schemas.record import InvalidInput
+from periop.schemas.samples import Span
 from periop.schemas.vitals import CHANNELS
 from periop.storage.archive import Archive
 from periop.streams.engine import Engine
 from periop.streams.kafka.admin import admin_client
 from periop.streams.kafka.cluster import Cluster
 from periop.streams.kafka.wall_clock import wall_clock
-from periop.streams.packing import Recording
 from support.archives import store
 from support.services.workers import read_topic
 from support.theatre import KEY, Probe, facts, minute, numbered, risks, step, vitals

@@ -24,7 +24,8 @@ from periop.models.gbdt.rows import Rows
 from periop.models.metrics import auroc
 from periop.models.roster import Roster
 from periop.schemas import his
-from periop.schemas.checks import checked, pseudonym
+from periop.schemas.checks import checked
+from periop.schemas.patients import pseudonym
 from periop.schemas.record import InvalidInput
 from periop.storage.archive import Archive
 from periop.storage.pins import key_pin

@@ -14,9 +14,10 @@ from periop.evaluation.labels import label
 from periop.feeds.importers.hospital import Mapping, read_hospital
 from periop.feeds.importers.intake import Intake
 from periop.schemas.record import InvalidInput, instant
+from periop.schemas.timeline import standing
 from periop.storage.archive import Archive
 from periop.storage.erasure import bar, delete_operations
-from periop.streams.engine.chart import Chart, standing
+from periop.streams.engine.chart import Chart
 from support.theatre import KEY
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "csv"

@@ -13,8 +13,8 @@ from periop.app.cli import app
 from periop.evaluation.provenance import source_of
 from periop.feeds.simulator import Suite
 from periop.schemas import his
-from periop.schemas.journal import Span
 from periop.schemas.record import DAY
+from periop.schemas.samples import Span
 from periop.storage.archive import Archive
 from periop.streams.engine import Engine
 from support.archives import store

@@ -12,8 +12,11 @@ from periop.feeds.importers.intake import Intake
 from periop.feeds.importers.physionet2012 import read_physionet2012
 from periop.feeds.importers.vital import read_vital
 from periop.feeds.importers.vitaldb import read_vitaldb, recording_start
+from periop.schemas.kinds import kind_of
+from periop.schemas.outcomes import OUTCOMES
 from periop.schemas.record import HOUR, MINUTE, InvalidInput, instant
-from periop.streams.engine.chart import FOLLOW_UP, Chart, Course, standing
+from periop.schemas.timeline import Timeline, standing
+from periop.streams.engine.chart import Chart
 from support.theatre import KEY
 
 NOW = instant(datetime(2025, 1, 1, tzinfo=UTC))
@@ -49,8 +52,8 @@ def test_a_physionet_record(tmp_path, intake):
     outcomes = "RecordID,SAPS-I,SOFA,Length_of_stay,Survival,In-hospital_death\n100001,9,4,2,1,1\n"
     (tmp_path / "Outcomes-x.txt").write_text(outcomes)
     (stay,) = read_physionet2012([tmp_path], intake)
-    course = Course.of(events(stay))
-    end = course.horizon("in-hospital-death")
+    course = Timeline.of(events(stay))
+    end = course.horizon(OUTCOMES["in-hospital-death"].horizon.phase)
     assert (course.in_room_at % HOUR, end - course.in_room_at) == (0, 48 * HOUR + MINUTE)
     assert Chart.of(events(stay), end).facts.items() >= {
         "age_years": 61, "sex": "male", "grade:icu_type": "surgical", "lab:creatinine": 176.8,
@@ -58,7 +61,7 @@ def test_a_physionet_record(tmp_path, intake):
     }.items()  # fmt: skip
     assert [sample.heart_rate for sample in stay.samples()] == [80, 84]
     assert sorted(fault.row for fault in intake.first_rejections) == [5, 10, 12, 14]
-    assert all(e.known_at > end for e in stay.events if isinstance(e.body, FOLLOW_UP))
+    assert all(e.known_at > end for e in stay.events if kind_of(e).follow_up)
     assert label("in-hospital-death", events(stay), 0) is True
 
 
@@ -87,7 +90,7 @@ def test_vitaldb_has_every_case_and_no_total_before_the_end(data, intake):
     for case in cases:
         end = max(e.occurred_at for e in case.events if e.milestone)
         assert all(e.known_at == end for e in case.events if e.dose or e.fluid)
-        assert all(e.known_at > end for e in case.events if isinstance(e.body, FOLLOW_UP))
+        assert all(e.known_at > end for e in case.events if kind_of(e).follow_up)
 
 
 def test_the_vital_files_have_their_known_values(data, intake):

@@ -13,8 +13,9 @@ from periop.feeds.simulator import Suite
 from periop.models.metrics import auroc
 from periop.schemas.his import Step
 from periop.schemas.record import DAY, MINUTE, InvalidInput
+from periop.schemas.timeline import standing
 from periop.storage.archive import Archive
-from periop.streams.engine.chart import Chart, standing
+from periop.streams.engine.chart import Chart
 from support.theatre import KEY, T0
 
 

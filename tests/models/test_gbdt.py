@@ -8,14 +8,15 @@ from hypothesis import strategies as st
 from scipy.special import expit
 
 from periop.models import gbdt
-from periop.models.bundle import Bundle, Manifest
+from periop.models.bundle import Bundle
 from periop.models.cohort import Case, Cohort
 from periop.models.gbdt.boosting import log_odds, search
 from periop.models.gbdt.features import SUMMARIES, summaries
 from periop.models.gbdt.rows import Rows
-from periop.models.gbdt.settings import GbdtSettings
+from periop.models.gbdt.settings import read_settings
 from periop.models.gbdt.trees import Paths, interactions
 from periop.models.inputs import Factor, Inputs, InputSpec
+from periop.models.manifest import Manifest
 from periop.models.metrics import auroc
 from periop.schemas.outputs import Provenance
 from periop.schemas.record import InvalidInput
@@ -190,7 +191,7 @@ def test_the_search_finds_the_depth_that_an_interaction_needs():
     )
     fixed = {"feature_fraction": 1.0}
     settings = {"grid": [{"max_depth": [1, 2], "feature_fraction": [0.5]}], "parameters": fixed}
-    found = search(Rows.of(data), GbdtSettings.of(settings), 0)
+    found = search(Rows.of(data), read_settings(settings), 0)
     assert found["max_depth"] > 1 and found["feature_fraction"] == 1
     model = bundled(gbdt.fit(data, QUICK | {"parameters": fixed}, seed=0)).model()
     assert next(iter(interactions(model.booster, model.spec.facts))) == "age_years and lab:albumin"
@@ -250,4 +251,4 @@ def test_trees_that_do_not_fit_the_manifest_are_refused(bundle):
 )
 def test_a_wrong_setting_is_named(settings, cause):
     with pytest.raises(InvalidInput, match=rf"\[gbdt\].*{cause}"):
-        GbdtSettings.of(settings)
+        read_settings(settings)

@@ -9,10 +9,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from periop.schemas import his, internal, wire
+from periop.schemas import formats, his, internal, wire
 from periop.schemas.avsc import avro_schema
-from periop.schemas.journal import Fact, JournalEntry, Samples, Span, row_type
+from periop.schemas.journal import Fact, JournalEntry
 from periop.schemas.record import InvalidInput
+from periop.schemas.samples import Samples, Span, row_type
 from periop.schemas.unmatched import Pack, Source, Unmatched
 from periop.schemas.vitals import VitalsSample
 
@@ -57,7 +58,7 @@ def test_the_fields_change_only_with_the_format():
         return {name: value for name, value in node.items() if name != "doc"}
 
     fields = json.loads(json.dumps([avro_schema(JournalEntry), avro_schema(Unmatched)]), object_hook=bare)
-    assert sha256(json.dumps(fields).encode()).hexdigest()[:16] == FIELDS[internal.FORMAT]
+    assert sha256(json.dumps(fields).encode()).hexdigest()[:16] == FIELDS[formats.JOURNAL.version]
 
 
 @pytest.mark.parametrize(
@@ -70,7 +71,7 @@ def test_the_fields_change_only_with_the_format():
         (internal.encode(ENTRY)[:-1], "corrupt"),
         (internal.encode(ENTRY) + b"\0", "corrupt"),
         (b"\xc1pJ\1\x97\xa2op\0\xc0\x90\0\0" + b"\x91" * 100_000 + b"\0", "corrupt"),
-        (b"\xc1pJ" + bytes([internal.FORMAT + 1]), "unknown-schema"),
+        (b"\xc1pJ" + bytes([formats.JOURNAL.version + 1]), "unknown-schema"),
     ],
     ids=range(8),
 )

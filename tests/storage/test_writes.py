@@ -1,10 +1,9 @@
-import pytest
 from sqlalchemy import select
 
 from periop.schemas import his
 from periop.schemas.outputs import RiskEvent
 from periop.storage import tables
-from periop.storage.archive import Archive, OperationRow, Selection
+from periop.storage.archive import OperationRow, Selection
 from periop.streams.engine import Engine
 from support.archives import store
 from support.theatre import Probe, event, facts, minute, numbered, risks, step, vitals
@@ -17,14 +16,6 @@ JOURNAL = numbered(
     ]
 )
 OUTPUTS = Engine([Probe()]).fold(JOURNAL)
-
-
-@pytest.fixture(params=["sqlite", "postgresql"])
-def archive(request, tmp_path):
-    url = f"sqlite:///{tmp_path}/a.db" if request.param == "sqlite" else request.getfixturevalue("database")
-    archive = Archive.open(url, create=True)
-    yield archive
-    archive.engine.dispose()
 
 
 def test_what_is_written_reads_back_once_however_often_it_comes(archive):

@@ -12,9 +12,10 @@ from msgspec.structs import replace
 
 from periop.app.settings import read_toml
 from periop.schemas import his, internal
-from periop.schemas.journal import JournalEntry, Span
+from periop.schemas.journal import JournalEntry
 from periop.schemas.outputs import MONITOR, AlertCause, AlertEvent, AlertState, NoScore, Provenance, Trigger
 from periop.schemas.record import HOUR, SECOND, InvalidInput
+from periop.schemas.samples import Span
 from periop.schemas.timeline import Phase
 from periop.streams.engine import AlertPolicy, AlertRule, Engine
 from periop.streams.engine.operation import Operation

@@ -8,9 +8,10 @@ from periop.feeds.simulator import Suite
 from periop.models.bundle import Bundle
 from periop.schemas import his
 from periop.schemas.checks import MAX_EXTRA_CHANNELS
-from periop.schemas.journal import JournalEntry, Samples
+from periop.schemas.journal import JournalEntry
 from periop.schemas.outputs import AlertEvent, Notice, RiskEvent, Unused
 from periop.schemas.record import DAY
+from periop.schemas.samples import Samples
 from periop.streams.engine import AlertPolicy, AlertRule, Engine
 from periop.streams.engine.operation import Operation
 from periop.streams.publisher import MAX_RECORD_BYTES

@@ -5,9 +5,9 @@ from msgspec.structs import replace
 from periop.models.inputs import InputSpec
 from periop.schemas import his
 from periop.schemas.checks import checked
-from periop.schemas.journal import Span
 from periop.schemas.outputs import AlertCause, AlertEvent, NoScore, Notice, SetupEvent, Trigger, Unused
 from periop.schemas.record import InvalidInput
+from periop.schemas.samples import Span
 from periop.schemas.timeline import Phase
 from periop.streams.engine import Engine, EngineSettings
 from periop.streams.engine.chart import Chart

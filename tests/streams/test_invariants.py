@@ -4,14 +4,15 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
+from periop.feeds.recording import Recording
 from periop.schemas import his, internal
-from periop.schemas.journal import JournalEntry, Samples
+from periop.schemas.journal import JournalEntry
 from periop.schemas.outputs import Notice, Unused
 from periop.schemas.record import MINUTE, SECOND
+from periop.schemas.samples import Samples
 from periop.streams.engine import Engine
 from periop.streams.engine.medians import grouped_medians
 from periop.streams.engine.operation import Operation
-from periop.streams.packing import Recording
 from support.theatre import FACTS, Probe, clock, event, facts, minute, numbered, only, risks, step
 
 seeds = st.integers(0, 2**32)

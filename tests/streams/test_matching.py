@@ -9,7 +9,8 @@ from msgspec.structs import replace
 
 from periop.feeds.simulator import Suite
 from periop.schemas import his
-from periop.schemas.checks import checked, pseudonym
+from periop.schemas.checks import checked
+from periop.schemas.patients import pseudonym
 from periop.schemas.record import DAY, HOUR, MINUTE
 from periop.schemas.vitals import VitalsSample
 from periop.streams.matching import Matcher, MatchingSettings

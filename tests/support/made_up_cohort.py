@@ -2,9 +2,10 @@
 
 import numpy as np
 
-from periop.models.bundle import Bundle, Manifest
+from periop.models.bundle import Bundle
 from periop.models.cohort import Case, Cohort
 from periop.models.inputs import Factor, Inputs, InputSpec
+from periop.models.manifest import Manifest
 from periop.schemas.outputs import Provenance
 from periop.schemas.timeline import Phase
 from support.theatre import T0

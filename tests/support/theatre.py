@@ -4,13 +4,14 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from periop.feeds.recording import Recording
 from periop.models.inputs import Factor, InputSpec
 from periop.models.model import Identity, Prediction
 from periop.schemas import his
-from periop.schemas.journal import Fact, JournalEntry, Journalled, Samples
+from periop.schemas.journal import Fact, JournalEntry, Journalled
 from periop.schemas.outputs import Provenance, RiskEvent
 from periop.schemas.record import MINUTE, SECOND
-from periop.streams.packing import Recording
+from periop.schemas.samples import Samples
 
 KEY = b"a key for the tests alone"
 T0 = 1_700_000_400_000 // 3_600_000 * 3_600_000

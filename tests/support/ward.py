@@ -12,10 +12,10 @@ from periop.schemas import his, internal
 from periop.schemas.dead_letters import DeadLetter
 from periop.schemas.journal import JournalEntry, Journalled
 from periop.schemas.record import MINUTE
+from periop.schemas.timeline import standing
 from periop.schemas.unmatched import Unmatched
 from periop.schemas.vitals import CHANNELS, VitalsSample
 from periop.streams.engine import Engine
-from periop.streams.engine.chart import standing
 from periop.streams.kafka.agent import Arrived
 from periop.streams.kafka.cluster import Cluster
 from periop.streams.matching import Matcher
@@ -92,6 +92,18 @@ class Ward:
             self._match(Unmatched(self.now))
         self.now = until
         return self
+
+    def live_until(self, until):
+        """Let the wall clock run for the engine too, which frees what has been idle."""
+        while True:
+            due = min(
+                ((self.engine.clock_due_at(op), name) for name, op in self.engine.operations.items()),
+                default=None,
+            )
+            if due is None or due[0] > until:
+                return self.wait(max(until - self.now, 0))
+            self.wait(max(due[0] - self.now, 0))
+            self._score(JournalEntry(due[1], self.now))
 
     async def deliver(self, messages):
         for message in messages:

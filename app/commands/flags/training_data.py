@@ -3,20 +3,20 @@
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated
 
 from typer import BadParameter, Option
+
+from ....models.methods import METHODS, MethodName
+from ....schemas.outcomes import OutcomeName
 
 if TYPE_CHECKING:
     from ....evaluation.training_config import TrainingConfig
     from ....evaluation.training_set import TrainingSet
-    from ....models.bundle import Method
     from ....models.cohort import Progress
     from ....models.inputs import InputSpec
-    from ....schemas.outputs import Outcome
     from ...settings import Settings
 
-OutcomeName = Literal["pain", "death-30d", "in-hospital-death", "icu-stay"]
 ConfigFile = Annotated[
     Path | None,
     Option(
@@ -57,8 +57,8 @@ class Source:
 
     def load(
         self,
-        outcome: "Outcome",
-        method: "Method",
+        outcome: OutcomeName,
+        method: MethodName,
         config: "TrainingConfig",
         progress: "Progress",
         spec: "InputSpec | None" = None,
@@ -69,9 +69,10 @@ class Source:
 
         settings = self.settings
         if self.table:
-            if method != "gbdt":
+            if METHODS[method].reads_sequences:
+                title = METHODS[method].title
                 raise BadParameter(
-                    "DoseFormer learns from monitor series, which a table lacks: use the archive"
+                    f"{title} learns from monitor series, which a table lacks: use the archive"
                 )
             if self.since or self.until or self.theatres or self.procedures:
                 raise BadParameter("--since, --until, --theatre and --procedure select from the archive only")

@@ -10,11 +10,12 @@ from numpy.typing import NDArray
 from ....schemas import his
 from ....schemas.checks import check_id
 from ....schemas.record import DAY, HOUR, MINUTE, SECOND, InvalidInput
+from ....schemas.timeline import Timeline, standing
 from ....schemas.units import plain_name
-from ....streams.packing import Recording
 from ...clinical_spellings import ASA_CLASSES, GRADES
+from ...recording import Recording
 from ..intake import Draft, Place
-from .mapping import BOOKING_TEXTS, MEASURES, STEPS
+from .mapping import BOOKING_FIELDS, MEASURES, STEPS
 from .sheet import Sheet
 
 LONGEST = 3 * DAY
@@ -43,6 +44,8 @@ class Operation:
     place: Place
     began_at: int
     ended_at: int
+    timeline: Timeline = field(default_factory=Timeline)
+    """From the case table alone."""
     readings: list[Readings] = field(default_factory=list)
     charted: set[tuple[float, his.Body]] = field(default_factory=set)
 
@@ -86,6 +89,8 @@ def read_cases(sheet: Sheet, operations: dict[str, Operation]) -> None:
         found[index] = operations[operation_id] = Operation(draft, place, began, ended)
     _patients_and_bookings(sheet, found)
     _assessments(sheet, found)
+    for operation in found.values():
+        operation.timeline = Timeline.of(standing(operation.draft.events))
 
 
 def _known_at(operation: Operation) -> int:
@@ -95,7 +100,7 @@ def _known_at(operation: Operation) -> int:
 
 def _patients_and_bookings(sheet: Sheet, operations: dict[int, Operation]) -> None:
     measures = {name: sheet.measures(name).tolist() for name in MEASURES}
-    texts = {name: sheet.texts(name) for name in BOOKING_TEXTS}
+    texts = {name: sheet.texts(name) for name in BOOKING_FIELDS}
     sexes, grades = sheet.choices("sex", _SEXES), sheet.choices("incision_grade", GRADES)
     classes, scheduled = sheet.texts("class"), sheet.times("scheduled_at").tolist()
     for index, operation in operations.items():

@@ -6,16 +6,17 @@ from zoneinfo import available_timezones
 from msgspec import Struct
 
 from ....schemas.his import Step
+from ....schemas.kinds import BOOKING_TEXTS
 from ....schemas.units import CHANNEL_LIMITS
 from ...tabular import Dialect
 
 STEPS = {step.lower(): step for step in Step if step is not Step.UNKNOWN}
-BOOKING_TEXTS = ("procedure", "location", "team", "anaesthesia", "position", "approach", "magnitude")
+BOOKING_FIELDS = ("location", *BOOKING_TEXTS)
 MEASURES = ("age_years", "height_cm", "weight_kg")
 
 FIELDS = {
     "cases": (
-        "operation_id", "patient_id", *STEPS, "bay", "scheduled_at", *MEASURES, "sex", *BOOKING_TEXTS,
+        "operation_id", "patient_id", *STEPS, "bay", "scheduled_at", *MEASURES, "sex", *BOOKING_FIELDS,
         "class", "incision_grade", "asa", "urgency",
     ),
     "vitals": ("operation_id", "time", "channel", "value", "unit", *CHANNEL_LIMITS),

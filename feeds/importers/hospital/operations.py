@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from ....schemas.record import InvalidInput
-from ....streams.packing import Recording
+from ...recording import Recording
 from ..intake import Intake
 from . import records
 from .cases import Operation, read_cases, read_outcomes

@@ -12,6 +12,8 @@ from numpy.typing import NDArray
 from ....models.inputs import Floats
 from ....schemas import his
 from ....schemas.checks import MAX_EXTRA_CHANNELS
+from ....schemas.event_routing import LOOK_BACK, reached_at
+from ....schemas.kinds import KINDS
 from ....schemas.record import DAY, InvalidInput
 from ....schemas.units import (
     ANALYTES,
@@ -26,8 +28,6 @@ from ...tabular.cells import name_key
 from .cases import LONGEST, Operation, Readings
 from .sheet import Sheet
 
-LABS_BEFORE = 90 * DAY
-"""How old a result that names only its patient may be."""
 _FLUIDS = {name_key(kind): kind for kind in his.FluidKind if kind is not his.FluidKind.UNKNOWN}
 _CHANNELS = {name_key(name): name for name in CHANNEL_LIMITS}
 
@@ -170,14 +170,26 @@ def _by_patient(sheet: Sheet, operations: Operations, times: list[float]) -> lis
     found = []
     for index, (code, at) in enumerate(zip(codes.tolist(), times, strict=True)):
         theirs = of_patient.get(patient := patients[code] or "", [])
-        found.append([o for o in theirs if o.began_at - LABS_BEFORE <= at <= o.ended_at])
+        found.append([] if isnan(at) else _taking_result(theirs, int(at)))
         if not patient or isnan(at):
             sheet.reject_gaps([index], "time" if patient else "patient_id")
         elif not theirs:
             sheet.reject([index], f"patient {patient[:40]!r} is not among the cases")
         elif not found[-1]:
-            sheet.reject_gaps([index], "operation within 90 days after it")
+            sheet.reject_gaps([index], f"operation within {LOOK_BACK // DAY} days after it")
     return found
+
+
+def _taking_result(theirs: list[Operation], at: int) -> list[Operation]:
+    """Which of a patient's operations take a result, by the rule of live matching.
+
+    Live, one that follows the last step is taken in case more steps come. A table has them all, so such a
+    result is from after the operation, and could give its outcome away.
+    """
+    by_id = {operation.draft.operation_id: operation for operation in theirs}
+    timelines = {name: operation.timeline for name, operation in by_id.items()}
+    reached = reached_at(KINDS[his.LabResult].reach, at, timelines)
+    return [by_id[name] for name in reached if at <= by_id[name].ended_at]
 
 
 def _add_timed(

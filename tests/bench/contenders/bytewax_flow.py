@@ -14,8 +14,8 @@ from bytewax.recovery import RecoveryConfig, init_db_dir
 from bytewax.run import cli_main
 
 from periop.schemas import wire
+from periop.schemas.journal import interleave
 from periop.streams.engine.operation import Operation
-from periop.streams.packing import interleave
 from periop.streams.stages.intake import read_vitals
 from periop.streams.stages.scorer import SAVE_AFTER_S
 from periop.streams.stages.sequencer import RECORDS_PER_TURN, by_owner

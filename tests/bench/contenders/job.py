@@ -15,8 +15,9 @@ from periop.models.bundle import Bundle
 from periop.schemas import wire
 from periop.schemas.checks import checked
 from periop.schemas.his import HisEvent
-from periop.schemas.journal import Fact, JournalEntry, Journalled, Samples
+from periop.schemas.journal import Fact, JournalEntry, Journalled
 from periop.schemas.outputs import AlertEvent, RiskEvent
+from periop.schemas.samples import Samples
 from periop.schemas.vitals import CHANNELS
 from periop.streams.engine import Engine
 from periop.streams.engine.operation import Operation

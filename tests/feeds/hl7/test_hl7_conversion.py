@@ -7,8 +7,10 @@ import pytest
 from periop.feeds.hl7.site import Site
 from periop.schemas import his
 from periop.schemas.checks import checked
+from periop.schemas.outcomes import OUTCOMES
 from periop.schemas.record import InvalidInput
-from periop.streams.engine.chart import Chart, Course, standing
+from periop.schemas.timeline import Timeline, standing
+from periop.streams.engine.chart import Chart
 from support.hospital import NOW, PID, at, channels, cuff, heart_rate, message, obx, oru, read, reasons, siu
 
 
@@ -313,13 +315,13 @@ def test_an_update_after_waking_leaves_the_booking_in_the_score():
     service = "AIS|1||H07|202401011145"
     booking = siu("S12", obx("booking:anaesthesia^^99PERIOP", "general"), service, sent="202401010700+0000")
     charted = events(booking, siu("S14", tracking("Awake", "202401011130"), service))
-    facts = Chart.of(charted, Course.of(charted).horizon("pain")).facts
+    facts = Chart.of(charted, Timeline.of(charted).horizon(OUTCOMES["pain"].horizon.phase)).facts
     assert facts == {"procedure": "h07", "anaesthesia": "general"}
 
 
 def test_booking_a_cancelled_case_again_undoes_the_cancellation():
     history = siu("S12"), siu("S15", sent=later(1)), siu("S12", sent=later(2))
-    assert [Course.of(events(*history[:n])).phase for n in (1, 2, 3)] == ["BOOKED", "CANCELLED", "BOOKED"]
+    assert [Timeline.of(events(*history[:n])).phase for n in (1, 2, 3)] == ["BOOKED", "CANCELLED", "BOOKED"]
 
 
 def rxa(drug, amount, unit, time="202401011100", completion="CP", action=""):

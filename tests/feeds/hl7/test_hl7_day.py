@@ -17,9 +17,10 @@ from periop.schemas.checks import checked
 from periop.schemas.journal import JournalEntry
 from periop.schemas.outputs import RiskEvent
 from periop.schemas.record import HOUR
+from periop.schemas.timeline import Timeline, standing
 from periop.streams.engine import Engine
 from periop.streams.engine.artefacts import plausible
-from periop.streams.engine.chart import Chart, Course, standing
+from periop.streams.engine.chart import Chart
 from periop.streams.kafka.wall_clock import wall_clock
 from periop.streams.publisher import Message
 from support.hospital import cuff, heart_rate, listener, obx, oru, read, siu
@@ -49,7 +50,7 @@ def test_every_simulated_fact_survives_being_spoken():
             name: dict(zip(times, np.round(values, 9), strict=True))
             for name, (times, values) in chart.series.items()
         }
-        return Course.of(events), {name: v for name, v in chart.facts.items() if name not in totals}, totals
+        return Timeline.of(events), {name: v for name, v in chart.facts.items() if name not in totals}, totals
 
     for operation in suite:
         assert chart(heard[operation.patient_id]) == chart(operation.recording.events)

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 
+from aiokafka import TopicPartition
 from aiokafka.admin import NewTopic
 from typer.testing import CliRunner
 
@@ -101,6 +102,18 @@ def recreate(cluster, topic, partitions=2, **config):
     else:
         asyncio.run(create_topics(cluster, partitions))
     wait_until(lambda: topic in administer(cluster, "list_topics"), "the topic to come back")
+
+
+def commit(cluster, role, offsets):
+    """Set where a stage's group has got to, by (topic, partition)."""
+
+    async def send():
+        async with reader(cluster, cluster.group(role)) as consumer:
+            places = {TopicPartition(*place): offset for place, offset in offsets.items()}
+            consumer.assign(list(places))
+            await consumer.commit(places)
+
+    asyncio.run(send())
 
 
 async def lag(consumer, topics):

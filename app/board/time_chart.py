@@ -10,12 +10,13 @@ from typing import NamedTuple
 import numpy as np
 
 from ...schemas.his import Step
+from ...schemas.outcomes import OUTCOMES
 from ...schemas.outputs import AlertEvent, AlertState
 from ...schemas.record import DAY, HOUR, MINUTE
+from ...schemas.timeline import Timeline
 from ...schemas.vitals import CHANNELS
-from ...streams.engine.chart import Course
 from ..display import display_text
-from ..display.suite import Series
+from ..display.suite import Series, is_pain
 from .operation_detail import OperationDetail, Risk
 
 LINE_GAP = 3 * MINUTE
@@ -79,7 +80,7 @@ class Scale(NamedTuple):
         return round(100 - self.x(value), 2)
 
 
-class Timeline:
+class TimeChart:
     def __init__(self, detail: OperationDetail, now: int) -> None:
         self._detail = detail
         steps = [(e.occurred_at, e.milestone.step) for e in detail.events if e.milestone]
@@ -117,7 +118,7 @@ class Timeline:
 
     def _risk(self, risk: Risk) -> Lane:
         # A moment that was scored again shows its newest score. So does waking, when it was charted late.
-        horizon = Course.of(self._detail.events).horizon(risk.outcome)
+        horizon = Timeline.of(self._detail.events).horizon(OUTCOMES[risk.outcome].horizon.phase)
         readings = sorted(
             {min(score.event_time, horizon): score.probability for score in risk.scores}.items()
         )
@@ -125,9 +126,9 @@ class Timeline:
             : max(sum(at <= self._time.low for at, _ in readings) - 1, 0)
         ]  # one enters from the left
         highest = max([p for _, p in readings if p is not None] + [risk.threshold or 0])
-        top = 1 if risk.outcome == "pain" else next((top for top in _RISK_TOPS if top >= highest * 1.1), 1)
+        top = 1 if is_pain(risk.outcome) else next((top for top in _RISK_TOPS if top >= highest * 1.1), 1)
         scale = Scale(0, top)
-        held_to = readings[-1][0] if risk.outcome == "pain" else self._last
+        held_to = readings[-1][0] if is_pain(risk.outcome) else self._last
         line = area = ""
         joined = False
         for (at, probability), (until, _) in pairwise([*readings, (held_to, None)]):
@@ -142,7 +143,7 @@ class Timeline:
         return Lane(
             display_text.outcome(risk.outcome),
             f"alert from {display_text.percent(risk.threshold)}" if risk.threshold else "risk",
-            "risk pain" if risk.outcome == "pain" else "risk surgical",
+            "risk pain" if is_pain(risk.outcome) else "risk surgical",
             [(scale.y(level), f"{level * 100:g}%") for level in (0, top / 2, top)],
             {"area": area, "line": line},
             scale.y(risk.threshold) if risk.threshold else None,
