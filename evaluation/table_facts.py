@@ -37,13 +37,13 @@ _ROMAN = {numeral: float(n) for n, numeral in enumerate(("i", "ii", "iii", "iv",
 _KNOWN_WORDS = {**ORDERED, "sex": ("female", "male", "other")}
 _SEXES = {"f": "female", "m": "male"}
 
-Values = list[FactValue | None]
+FactValues = list[FactValue | None]
 
 
 class FactColumn(NamedTuple):
     entry: TableFactor
     fact: str
-    values: Values
+    values: FactValues
     implausible: int
 
     @property

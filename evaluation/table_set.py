@@ -45,7 +45,7 @@ class ScoredRow(NamedTuple):
         return self.inputs.facts
 
 
-class _Sheet:
+class _LabelledTable:
     def __init__(self, path: Path, layout: TableLayout | None) -> None:
         if layout is None:
             raise InvalidInput(
@@ -137,7 +137,7 @@ def table_set(
     key: bytes | None = None,
 ) -> TrainingSet:
     """With `spec`, an existing bundle's inputs. `key` is the site's pseudonym key, if it has one."""
-    sheet = _Sheet(path, config.table)
+    sheet = _LabelledTable(path, config.table)
     spec = spec or sheet.spec()
     if not spec.factors:
         raise InvalidInput("no-inputs", f"{path} has no column to learn from")
@@ -174,7 +174,7 @@ def score_table(
     """Without `layout`, the table has the columns of the one that the bundle was trained on."""
     spec = bundle.manifest.inputs
     try:
-        sheet = _Sheet(path, layout or stored_layout(bundle.manifest))
+        sheet = _LabelledTable(path, layout or stored_layout(bundle.manifest))
     except InvalidInput as why:
         if layout or not stored_layout(bundle.manifest):
             raise

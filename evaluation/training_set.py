@@ -22,7 +22,7 @@ from .input_spec import Census
 from .labels import archive_labels
 from .provenance import Origin, origin_of, source_of
 from .replay.pool import CHUNK, map_chunks
-from .replay.source import Source
+from .replay.source import ReplaySource
 from .training_config import TrainingConfig
 
 MOMENTS = 8
@@ -57,7 +57,7 @@ class _Recorder:
         return [Prediction(0.0)] * len(batch)
 
 
-class _Shown(NamedTuple):
+class _ShownInputs(NamedTuple):
     """What one operation showed the model."""
 
     moments: tuple[Inputs, ...]
@@ -66,21 +66,23 @@ class _Shown(NamedTuple):
 
 
 @dataclass
-class _Recording:
+class _InputsJob:
     """A job for `map_chunks`."""
 
-    source: Source
+    source: ReplaySource
     recorder: _Recorder
     settings: EngineSettings | None
 
-    def __call__(self, operation_ids: Sequence[str]) -> dict[str, _Shown]:
+    def __call__(self, operation_ids: Sequence[str]) -> dict[str, _ShownInputs]:
         """Without the operations that were never scored."""
         engine, shown = Engine([], [self.recorder], self.settings), {}
         for journal in self.source.archive.journals(operation_ids):
             engine.fold(journal)
             seen, self.recorder.seen = self.recorder.seen, []
             if seen:
-                shown[seen[-1].operation_id] = _Shown(_sampled(seen), _statics(seen), source_of(journal))
+                shown[seen[-1].operation_id] = _ShownInputs(
+                    _sampled(seen), _statics(seen), source_of(journal)
+                )
         return shown
 
 
@@ -114,7 +116,9 @@ def training_set(
         spec = census.spec(config.choice(method), METHODS[method])
 
     recorder = _Recorder(Identity("training", outcome, method, Provenance.UNKNOWN, 0.5), spec)
-    job = _Recording(Source(archive.engine.url.render_as_string(hide_password=False)), recorder, settings)
+    job = _InputsJob(
+        ReplaySource(archive.engine.url.render_as_string(hide_password=False)), recorder, settings
+    )
     cases: list[Case] = []
     sources: Counter[str] = Counter()
     for chunks, shown in enumerate(map_chunks(job, list(labelled)), 1):

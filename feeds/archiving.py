@@ -19,7 +19,7 @@ from .recording import Recording
 _BATCH_OPERATIONS = 200
 _BATCH_BYTES = 8 * 2**20
 
-_Encoded = dict[str, list[tuple[Journalled, bytes]]]
+_EncodedJournals = dict[str, list[tuple[Journalled, bytes]]]
 
 
 @dataclass
@@ -82,8 +82,8 @@ def _same(payloads: list[bytes], journal: list[Journalled]) -> bool:
     return [internal.decode(payload, JournalEntry) for payload in payloads] == [entry for _, entry in journal]
 
 
-def _encoded(operations: Iterable[list[Journalled]]) -> Iterator[_Encoded]:
-    journals: _Encoded = {}
+def _encoded(operations: Iterable[list[Journalled]]) -> Iterator[_EncodedJournals]:
+    journals: _EncodedJournals = {}
     size = 0
     for journal in filter(None, operations):
         operation_id = journal[0].entry.operation_id

@@ -50,7 +50,7 @@ class Illustration(NamedTuple):
     risk: float
 
 
-class Chart(NamedTuple):
+class SvgChart(NamedTuple):
     title: str
     caption: str
     svg: Markup
@@ -67,10 +67,12 @@ def colour(index: int) -> str:
     return COLOURS[index % len(COLOURS)]
 
 
-def chart(title: str, caption: str, draw: Callable[[Figure], object], width: float, height: float) -> Chart:
+def chart(
+    title: str, caption: str, draw: Callable[[Figure], object], width: float, height: float
+) -> SvgChart:
     with rc_context(_STYLE | {"svg.hashsalt": title}):
         figure, text = Figure((width, height), layout="constrained"), StringIO()
         draw(figure)
         figure.savefig(text, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type")))
     svg = text.getvalue()
-    return Chart(title, caption, Markup(svg[svg.index("<svg") :]), round(6 * width / WHOLE))
+    return SvgChart(title, caption, Markup(svg[svg.index("<svg") :]), round(6 * width / WHOLE))

@@ -1,7 +1,7 @@
 """The methods that a bundle can be trained by. `METHODS` has all that periop knows of each.
 
 A method is a package. It is imported on first use, so that a worker with only trees never loads torch.
-It provides what `_Package` lists, and a module `figures` with what `_Figures` lists.
+It provides what `_Package` lists, and a module `figures` with what `_FiguresModule` lists.
 """
 
 from collections.abc import Mapping, Sequence
@@ -13,7 +13,7 @@ from ..schemas.record import InvalidInput
 
 if TYPE_CHECKING:  # the command line reads the methods' names, and must start quickly
     from .cohort import Cohort, Fitted, Progress
-    from .drawing import Chart, Illustration
+    from .drawing import Illustration, SvgChart
     from .manifest import BundleContents
     from .model import Model
 
@@ -41,10 +41,10 @@ class _Package(Protocol):
     ) -> "Fitted": ...
 
 
-class _Figures(Protocol):
+class _FiguresModule(Protocol):
     def charts(
         self, bundle: "BundleContents", shown: "Sequence[Illustration]", shade: str
-    ) -> "list[Chart]": ...
+    ) -> "list[SvgChart]": ...
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,9 +85,11 @@ class Method:
             return self._package.fit(cohort, settings, seed=seed, progress=progress)
         return self._package.refit(start, cohort, settings, seed=seed, progress=progress)
 
-    def charts(self, bundle: "BundleContents", shown: "Sequence[Illustration]", shade: str) -> "list[Chart]":
+    def charts(
+        self, bundle: "BundleContents", shown: "Sequence[Illustration]", shade: str
+    ) -> "list[SvgChart]":
         """Figures of the inside of the model, for a report. `shade` is the bundle's colour there."""
-        figures = cast(_Figures, import_module(f".{self.name}.figures", __package__))
+        figures = cast(_FiguresModule, import_module(f".{self.name}.figures", __package__))
         return figures.charts(bundle, shown, shade)
 
 

@@ -13,8 +13,8 @@ from confluent_kafka.schema_registry.error import SchemaRegistryError
 
 from .avsc import current_file
 from .record import InvalidInput, Record
-from .wire import SINGLE_OBJECT, Reading
-from .writers import reading_for
+from .wire import SINGLE_OBJECT, SchemaResolution
+from .writers import resolution_for
 
 log = logging.getLogger(__name__)
 
@@ -51,7 +51,7 @@ class Registry:
         self._client = SchemaRegistryClient({"timeout": TIMEOUT_S, "max.retries": 0, **client_options})
         self.url, self.subjects, self._auto_register = client_options["url"], subjects, auto_register
         self._headers: dict[type[Record], bytes] = {}
-        self._readings: dict[bytes, Reading] = {}
+        self._readings: dict[bytes, SchemaResolution] = {}
         self._refused: dict[bytes, tuple[float, str, str]] = {}
         """When, the reason and the message."""
 
@@ -60,7 +60,7 @@ class Registry:
             self.check()
         return self._headers[kind]
 
-    def split(self, message: bytes) -> tuple[Reading, bytes]:
+    def split(self, message: bytes) -> tuple[SchemaResolution, bytes]:
         header = message[:_HEADER]
         if (reading := self._readings.get(header)) is not None:
             return reading, message[_HEADER:]
@@ -103,7 +103,7 @@ class Registry:
             text = current_file(kind).read_text().strip()  # as Confluent's serializer sends it
             ids |= {subject: find(subject, Schema(text, "AVRO")) for subject in subjects}
             header = self._headers[kind] = b"\0" + ids[subjects[0]].to_bytes(4)
-            self._readings[header] = reading_for(text)
+            self._readings[header] = resolution_for(text)
         return ids
 
     def _look_up(self, subject: str, schema: Schema) -> int:
@@ -146,7 +146,7 @@ class Registry:
             schema = self._ask(partial(self._client.get_schema, schema_id), _NO_SCHEMA)
             if schema.schema_type not in (None, "AVRO"):
                 raise InvalidInput("not-avro", f"schema {schema_id} is {schema.schema_type}, not Avro")
-            self._readings[header] = reading_for(schema.schema_str or "", self._referenced(schema, {}))
+            self._readings[header] = resolution_for(schema.schema_str or "", self._referenced(schema, {}))
         except SchemaRegistryError:
             self._refused[header] = now_s, "unknown-schema", f"the registry has no whole schema {schema_id}"
         except RegistryAway:

@@ -23,7 +23,7 @@ MAX_MESSAGE_BYTES = 65_536
 
 
 @dataclass(frozen=True)
-class Reading:
+class SchemaResolution:
     """How to read what one writer's schema wrote. `reader` is None if that is the current schema."""
 
     kind: type[Record]
@@ -38,7 +38,7 @@ class Framing(Protocol):
 
     def header(self, kind: type[Record]) -> bytes: ...
 
-    def split(self, message: bytes) -> tuple[Reading, bytes]:
+    def split(self, message: bytes) -> tuple[SchemaResolution, bytes]:
         """The message's schema and body. Raises `InvalidInput` if the header is not understood."""
 
     def knows(self, messages: Iterable[bytes | None]) -> bool:
@@ -84,18 +84,18 @@ class SingleObject:
 
     def __init__(self) -> None:
         self._headers = {kind: _single_object_header(current_schema(kind)) for kind in CONTRACTS}
-        self._readings: dict[bytes, Reading] = {}
+        self._readings: dict[bytes, SchemaResolution] = {}
         for kind in CONTRACTS:
             for file in FOLDER.glob(f"{kind.__name__}.v*.avsc"):
                 writer = _parse(text := file.read_text())
                 reader = None if file == current_file(kind) else current_schema(kind)
                 headers = _single_object_header(writer), _apache_python_header(text)
-                self._readings |= dict.fromkeys(headers, Reading(kind, writer, reader))
+                self._readings |= dict.fromkeys(headers, SchemaResolution(kind, writer, reader))
 
     def header(self, kind: type[Record]) -> bytes:
         return self._headers[kind]
 
-    def split(self, message: bytes) -> tuple[Reading, bytes]:
+    def split(self, message: bytes) -> tuple[SchemaResolution, bytes]:
         reading = self._readings.get(message[:10])
         if reading is not None:
             return reading, message[10:]

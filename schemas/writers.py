@@ -14,7 +14,7 @@ from fastavro.schema import to_parsing_canonical_form
 
 from .avsc import CONTRACTS, current_file
 from .record import InvalidInput, Record
-from .wire import Reading, current_schema
+from .wire import SchemaResolution, current_schema
 
 MAX_SCHEMA_BYTES = 262_144
 MAX_DEPTH = 16
@@ -28,13 +28,13 @@ Named = dict[str, Any]
 Convert = Callable[[Any], Any]
 
 
-class _Shape(NamedTuple):
+class _SchemaCost(NamedTuple):
     depth: int = 0
     sizeless: int = -1
     takes_bytes: bool = True
 
 
-def reading_for(text: str, references: Sequence[str] = ()) -> Reading:
+def resolution_for(text: str, references: Sequence[str] = ()) -> SchemaResolution:
     """`references` are the schemas whose names this one uses, each after those that it uses itself."""
     if sum(map(len, (text, *references))) > MAX_SCHEMA_BYTES:
         raise _refused(f"is over the limit of {MAX_SCHEMA_BYTES} bytes")
@@ -56,8 +56,8 @@ def reading_for(text: str, references: Sequence[str] = ()) -> Reading:
     ours, our_names, reader = _contract(kind)
     convert = _conversion(name, root, named, ours, our_names)
     if to_parsing_canonical_form(writer) == to_parsing_canonical_form(current_schema(kind)):
-        return Reading(kind, current_schema(kind), None, convert)
-    return Reading(kind, writer, reader, convert)
+        return SchemaResolution(kind, current_schema(kind), None, convert)
+    return SchemaResolution(kind, writer, reader, convert)
 
 
 def _refused(why: str) -> InvalidInput:
@@ -73,7 +73,7 @@ def _contract(kind: type[Record]) -> tuple[Any, Named, Any]:
     return ours, named, fastavro.parse_schema(json.loads(lenient))
 
 
-def _bare(node: Any, named: Named, shapes: dict[str, _Shape | None]) -> tuple[Any, _Shape]:
+def _bare(node: Any, named: Named, shapes: dict[str, _SchemaCost | None]) -> tuple[Any, _SchemaCost]:
     """The schema with its references filled in and without logical types, and its shape."""
     if isinstance(node, str) and node in shapes:
         if (known := shapes[node]) is None:
@@ -82,7 +82,7 @@ def _bare(node: Any, named: Named, shapes: dict[str, _Shape | None]) -> tuple[An
     node = named.get(node, node) if isinstance(node, str) else node
     if isinstance(node, list):
         branches = [_bare(branch, named, shapes) for branch in node]
-        return [branch for branch, _ in branches], _Shape(max(shape.depth for _, shape in branches))
+        return [branch for branch, _ in branches], _SchemaCost(max(shape.depth for _, shape in branches))
     kind = node if isinstance(node, str) else node["type"]
     bare: Any
     if kind in ("array", "map"):
@@ -90,22 +90,22 @@ def _bare(node: Any, named: Named, shapes: dict[str, _Shape | None]) -> tuple[An
         inner, shape = _bare(node[key], named, shapes)
         if kind == "array" and not shape.takes_bytes:
             raise _refused("has an array of values that take no bytes")
-        bare, shape = {"type": kind, key: inner}, _Shape(shape.depth + 1)
+        bare, shape = {"type": kind, key: inner}, _SchemaCost(shape.depth + 1)
     elif kind in ("record", "error"):
         shapes[node["name"]] = None
         fields = [(field, *_bare(field["type"], named, shapes)) for field in node["fields"]]
         kept = [{k: f[k] for k in ("name", "default") if k in f} | {"type": inner} for f, inner, _ in fields]
         bare = {"type": "record", "name": node["name"], "fields": kept}
-        shape = shapes[node["name"]] = _Shape(
+        shape = shapes[node["name"]] = _SchemaCost(
             1 + max((shape.depth for *_, shape in fields), default=0),
             1 + sum(shape.sizeless for *_, shape in fields),
             any(shape.takes_bytes for *_, shape in fields),
         )
     elif kind in ("enum", "fixed"):
         bare = {key: node[key] for key in ("type", "name", "symbols", "size", "default") if key in node}
-        shape = shapes[node["name"]] = _Shape() if node.get("size", 1) > 0 else _Shape(0, 1, False)
+        shape = shapes[node["name"]] = _SchemaCost() if node.get("size", 1) > 0 else _SchemaCost(0, 1, False)
     else:
-        bare, shape = kind, _Shape(0, 1, False) if kind == "null" else _Shape()
+        bare, shape = kind, _SchemaCost(0, 1, False) if kind == "null" else _SchemaCost()
     if shape.depth > MAX_DEPTH:
         raise _refused(f"nests more than {MAX_DEPTH} deep")
     if shape.sizeless > MAX_SIZELESS:

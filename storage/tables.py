@@ -24,7 +24,7 @@ from ..schemas.record import as_datetime, instant
 metadata = MetaData()
 
 
-class Instant(TypeDecorator[int]):
+class InstantColumn(TypeDecorator[int]):
     """A timestamp in SQL, milliseconds in Python. SQLite keeps it in UTC without saying so."""
 
     impl = DateTime(timezone=True)
@@ -44,9 +44,9 @@ operations = Table(
     Column("patient_id", Text, index=True),
     Column("location", Text),
     Column("procedure", Text),
-    Column("in_room_at", Instant),
-    Column("first_at", Instant, nullable=False, index=True),
-    Column("last_at", Instant, nullable=False, index=True),
+    Column("in_room_at", InstantColumn),
+    Column("first_at", InstantColumn, nullable=False, index=True),
+    Column("last_at", InstantColumn, nullable=False, index=True),
 )
 
 journal = Table(
@@ -54,7 +54,7 @@ journal = Table(
     metadata,
     Column("operation_id", Text, primary_key=True),
     Column("journal_offset", BigInteger, primary_key=True, autoincrement=False),
-    Column("received_at", Instant, nullable=False),
+    Column("received_at", InstantColumn, nullable=False),
     Column("samples", Integer, nullable=False),
     Column("facts", Integer, nullable=False),
     Column("payload", LargeBinary, nullable=False),
@@ -82,7 +82,7 @@ def _risks(name: str) -> Table:
     return _events(
         name,
         "sequence",
-        Column("event_time", Instant, nullable=False),
+        Column("event_time", InstantColumn, nullable=False),
         Column("outcome", Text, nullable=False),
         Column("probability", Double),
         Column("reason", Text),
@@ -100,7 +100,7 @@ shadow_risk = _risks("shadow_risk")
 alerts = _events(
     "alerts",
     "sequence",
-    Column("event_time", Instant, nullable=False),
+    Column("event_time", InstantColumn, nullable=False),
     Column("alert_id", Text, nullable=False),
     Column("subject", Text, nullable=False),
     Column("state", Text, nullable=False),
@@ -112,7 +112,7 @@ alerts = _events(
 notices = _events(
     "notices",
     "journal_offset",
-    Column("event_time", Instant, nullable=False),
+    Column("event_time", InstantColumn, nullable=False),
     Column("reason", Text, nullable=False),
     Column("subject", Text, nullable=False),
     Column("count", Integer, nullable=False),
@@ -142,7 +142,7 @@ dead_letters = Table(
     Column("topic", Text, primary_key=True),
     Column("partition", Integer, primary_key=True, autoincrement=False),
     Column("source_offset", BigInteger, primary_key=True, autoincrement=False),
-    Column("failed_at", Instant, nullable=False, index=True),
+    Column("failed_at", InstantColumn, nullable=False, index=True),
     Column("reason", Text, nullable=False),
     Column("message", Text, nullable=False),
     Column("key", LargeBinary),
@@ -155,14 +155,14 @@ retries = Table(
     Column("topic", Text, primary_key=True),
     Column("partition", Integer, primary_key=True, autoincrement=False),
     Column("source_offset", BigInteger, primary_key=True, autoincrement=False),
-    Column("retried_at", Instant, nullable=False),
+    Column("retried_at", InstantColumn, nullable=False),
 )
 
 erased = Table(
     "erased",
     metadata,
     Column("operation_id", Text, primary_key=True),
-    Column("erased_at", Instant, nullable=False),
+    Column("erased_at", InstantColumn, nullable=False),
 )
 
 pins = Table(

@@ -20,7 +20,7 @@ from . import tables
 from .operations import note_operations
 from .statements import insert_new
 
-Row = tuple[Any, ...]
+SqlRow = tuple[Any, ...]
 """In the order of its table's columns."""
 
 _TABLES = {AlertEvent: tables.alerts, Notice: tables.notices, SetupEvent: tables.setups}
@@ -38,7 +38,7 @@ class Batch:
     """Rows to write in one transaction. Pass `payload` where the encoded record is already at hand."""
 
     def __init__(self) -> None:
-        self._rows: dict[Table, list[Row]] = defaultdict(list)
+        self._rows: dict[Table, list[SqlRow]] = defaultdict(list)
         self._journal = self._rows[tables.journal]
         self._entries: list[JournalEntry] = []
 
@@ -72,16 +72,16 @@ class Batch:
 
 
 @cache
-def _copied_fields(table: Table) -> Callable[[Output], Row]:
+def _copied_fields(table: Table) -> Callable[[Output], SqlRow]:
     return attrgetter(*table.columns.keys()[:-1])
 
 
-def _copied(connection: Connection, table: Table, rows: list[Row]) -> bool:
+def _copied(connection: Connection, table: Table, rows: list[SqlRow]) -> bool:
     """COPY is several times as fast as INSERT, but cannot skip a repeat. False if it met anything amiss."""
     quote = connection.dialect.identifier_preparer.quote
     columns = [list(map(itemgetter(i), rows)) for i in range(len(table.columns))]
     for i, column in enumerate(table.columns):
-        if isinstance(column.type, tables.Instant):
+        if isinstance(column.type, tables.InstantColumn):
             moments = {at: as_datetime(at) for at in set(columns[i])}
             columns[i] = list(map(moments.__getitem__, columns[i]))
     names = ", ".join(quote(column.name) for column in table.columns)

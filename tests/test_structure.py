@@ -1,8 +1,10 @@
 """Each concept has its row, imports have no cycle, and the names in released docs stay where they are."""
 
 import pkgutil
+import re
 import subprocess
 import sys
+from collections import Counter
 from graphlib import TopologicalSorter
 from importlib import import_module
 from pathlib import Path
@@ -89,6 +91,12 @@ def test_no_module_imports_itself_by_any_path():
     for name in METHODS:
         imports["periop.models.methods"] |= {f"periop.models.{name}", f"periop.models.{name}.figures"}
     assert len(list(TopologicalSorter(imports).static_order())) == len(graph.modules) > 200
+
+
+def test_each_class_has_a_name_of_its_own():
+    files = [file for name in PACKAGES for file in (ROOT / name).rglob("*.py")]
+    names = Counter(name for file in files for name in re.findall(r"(?m)^class _?(\w+)", file.read_text()))
+    assert [name for name, count in names.items() if count > 1] == []
 
 
 def test_streams_has_only_what_users_import_at_its_top():

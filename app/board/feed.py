@@ -19,7 +19,7 @@ from ...streams.client import Event
 from ...streams.kafka.cluster import Cluster
 from ..display.errors import explain
 from ..display.following import LOST_AFTER_S, Follower
-from ..display.suite import SHOWN_FOR, Suite
+from ..display.suite import SHOWN_FOR, SuiteStatus
 
 POLL_S = 1
 
@@ -36,19 +36,19 @@ def published(archive: Archive, operation_ids: Sequence[str]) -> list[Event]:
 
 
 @dataclass(frozen=True, slots=True)
-class _Charted:
+class _ArchivedOperation:
     head: recent.Head
     events: tuple[HisEvent, ...] = ()
     timeline: Timeline = field(default_factory=Timeline)
     facts_offset: int = -1
 
 
-class Feed:
+class BoardFeed:
     def __init__(self, cluster: Cluster, archive: Archive, now: Callable[[], int]) -> None:
-        self.suite = Suite()
+        self.suite = SuiteStatus()
         self.follower = Follower(cluster, self.suite.update)
         self._archive, self._now = archive, now
-        self._charted: dict[str, _Charted] = {}
+        self._charted: dict[str, _ArchivedOperation] = {}
         self._polled_at: float | None = None
 
     @property
@@ -84,7 +84,7 @@ class Feed:
             case.place(charted.facts_offset * SEQUENCE_STRIDE, phase, timeline.location)
         self._polled_at = time.monotonic()
 
-    def _read(self, alerting: Collection[str]) -> tuple[dict[str, _Charted], list[Event]]:
+    def _read(self, alerting: Collection[str]) -> tuple[dict[str, _ArchivedOperation], list[Event]]:
         heads = recent.heads(self._archive, since=self._now() - SHOWN_FOR, ids=alerting)
         read_to = {key: charted.head.offset for key, charted in self._charted.items()}
         behind = {h.operation_id: at for h in heads if (at := read_to.get(h.operation_id, -1)) < h.offset}
@@ -96,10 +96,10 @@ class Feed:
         found = {}
         for head in heads:
             key = head.operation_id
-            held = self._charted.get(key) or _Charted(head)
+            held = self._charted.get(key) or _ArchivedOperation(head)
             if key in events:
                 facts = (*held.events, *events[key])
-                found[key] = _Charted(head, facts, Timeline.of(standing(facts)), offsets[key])
+                found[key] = _ArchivedOperation(head, facts, Timeline.of(standing(facts)), offsets[key])
             else:
                 found[key] = replace(held, head=head)
         new = [key for key in found.keys() - read_to.keys() if found[key].timeline.phase not in ENDED]

@@ -21,7 +21,7 @@ from ...storage.archive import Archive
 from ...streams.engine import Engine, EngineSettings, Setup
 from ...streams.engine.medians import Times
 from ...streams.engine.operation import Operation, Status
-from ..display.suite import Case
+from ..display.suite import OperationStatus
 from .feed import published
 
 KEPT_FOLDED = 64
@@ -48,7 +48,7 @@ class Risk(NamedTuple):
 @dataclass
 class OperationDetail:
     head: recent.Head
-    case: Case
+    case: OperationStatus
     events: list[HisEvent]
     minutes: Times
     vitals: dict[str, Values]
@@ -85,7 +85,7 @@ class OperationDetails:
         heads = recent.heads(self._archive, ids=[operation_id])
         setups = self._archive.events(tables.setups, SetupEvent, [operation_id])
         setup = msgspec.json.decode(setups[-1].setup, type=Setup) if setups else None
-        case = Case(operation_id)
+        case = OperationStatus(operation_id)
         with self._lock:
             if not heads:
                 self._folded.pop(operation_id, None)

@@ -22,7 +22,7 @@ from ...streams.kafka.wall_clock import wall_clock
 from ..display import display_text
 from ..display.suite import is_pain
 from .access import HEADERS, guard
-from .feed import Feed
+from .feed import BoardFeed
 from .operation_detail import OperationDetails
 from .time_chart import TimeChart, sparkline
 from .wall import Wall
@@ -43,7 +43,7 @@ _templates.filters["factor"] = display_text.factor
 
 
 class Pages:
-    def __init__(self, feed: Feed, archive: Archive, now: Callable[[], int]) -> None:
+    def __init__(self, feed: BoardFeed, archive: Archive, now: Callable[[], int]) -> None:
         self._feed, self._archive, self._now = feed, archive, now
         self._details = OperationDetails(archive)
 
@@ -106,7 +106,7 @@ async def serve_board(
     tls: ssl.SSLContext | None = None,
 ) -> AsyncIterator[str]:
     """Serve until the block ends, and give the URL. Port 0 takes any that is free."""
-    feed = Feed(cluster, archive, now)
+    feed = BoardFeed(cluster, archive, now)
     pages = Pages(feed, archive, now)
     app = web.Application(middlewares=[guard(host, password), pages.without_archive])
     app.on_response_prepare.append(_add_headers)

@@ -16,7 +16,7 @@ from ...schemas.record import DAY, HOUR, MINUTE
 from ...schemas.timeline import Timeline
 from ...schemas.vitals import CHANNELS
 from ..display import display_text
-from ..display.suite import Series, is_pain
+from ..display.suite import ScoreSeries, is_pain
 from .operation_detail import OperationDetail, Risk
 
 LINE_GAP = 3 * MINUTE
@@ -31,7 +31,7 @@ _EXTRA_CHANNELS = {
     "temperature": ("Temperature", "°C"),
 }
 
-Reading = tuple[int, float | None]
+TimedValue = tuple[int, float | None]
 
 
 class Band(NamedTuple):
@@ -69,7 +69,7 @@ class DoseRow(NamedTuple):
     marks: list[Mark]
 
 
-class Scale(NamedTuple):
+class AxisScale(NamedTuple):
     low: float
     high: float
 
@@ -93,7 +93,7 @@ class TimeChart:
         last = max(last, *(risk.scores[-1].event_time for risk in detail.risks), start)
         self._last = last if detail.case.ended else max(last, min(now, last + HOUR))
         margin = max(self._last - start, 30 * MINUTE) // 50
-        self._time = Scale(start - margin, max(self._last, start + 30 * MINUTE) + margin)
+        self._time = AxisScale(start - margin, max(self._last, start + 30 * MINUTE) + margin)
         self.ticks = list(self._ticks())
         self.milestones = self._milestones(steps)
         self.lanes = [*map(self._risk, detail.risks), *self._vitals()]
@@ -127,7 +127,7 @@ class TimeChart:
         ]  # one enters from the left
         highest = max([p for _, p in readings if p is not None] + [risk.threshold or 0])
         top = 1 if is_pain(risk.outcome) else next((top for top in _RISK_TOPS if top >= highest * 1.1), 1)
-        scale = Scale(0, top)
+        scale = AxisScale(0, top)
         held_to = readings[-1][0] if is_pain(risk.outcome) else self._last
         line = area = ""
         joined = False
@@ -184,7 +184,7 @@ class TimeChart:
         vitals = self._detail.vitals
         values = np.concatenate([usual, *(vitals[name] for name in channels)])
         low = floor(np.nanmin(values) / grain) * grain
-        scale = Scale(low, max(ceil(np.nanmax(values) / grain) * grain, low + grain))
+        scale = AxisScale(low, max(ceil(np.nanmax(values) / grain) * grain, low + grain))
         paths = {}
         for name in reversed(channels):
             if name == "nibp_sys":
@@ -224,15 +224,15 @@ class TimeChart:
         ]
 
 
-def sparkline(series: Series) -> str:
+def sparkline(series: ScoreSeries) -> str:
     """A path over the last scores, from 0 to 100%."""
     readings = sorted({point.at: point.probability for point in series.points}.items())
     end = readings[-1][0]
     start = max(min(readings[0][0], end - 30 * MINUTE), end - 2 * HOUR)
-    return _line((r for r in readings if r[0] >= start), Scale(start, end), Scale(0, 1), DAY)
+    return _line((r for r in readings if r[0] >= start), AxisScale(start, end), AxisScale(0, 1), DAY)
 
 
-def _line(readings: Iterable[Reading], time: Scale, scale: Scale, gap: int) -> str:
+def _line(readings: Iterable[TimedValue], time: AxisScale, scale: AxisScale, gap: int) -> str:
     parts, last = [], None
     for at, value in readings:
         if value is not None:

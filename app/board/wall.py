@@ -5,27 +5,31 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ...schemas.timeline import Phase
-from ..display.suite import IN_THEATRE, Case, natural_order
+from ..display.suite import IN_THEATRE, OperationStatus, natural_order
 
 
 class Tile(NamedTuple):
     location: str | None
-    case: Case | None
+    case: OperationStatus | None
     """None between operations."""
 
 
 @dataclass
 class Wall:
     tiles: list[Tile]
-    recovery: list[Case]
-    booked: list[Case]
+    recovery: list[OperationStatus]
+    booked: list[OperationStatus]
     occupied: int
     alerts: int
     simulated: bool
 
     @classmethod
     def of(
-        cls, cases: Sequence[Case], theatres: Collection[str], only: Collection[str], alerts_only: bool
+        cls,
+        cases: Sequence[OperationStatus],
+        theatres: Collection[str],
+        only: Collection[str],
+        alerts_only: bool,
     ) -> "Wall":
         if wanted := {name.casefold() for name in only}:
             cases = [case for case in cases if (case.location or "").casefold() in wanted]

@@ -19,15 +19,15 @@ app = Typer(
 )
 
 Reasons = Annotated[list[str] | None, Option("--reason", help="Only this reason. Repeatable.")]
-Topics = Annotated[
+SourceTopics = Annotated[
     list[str] | None, Option("--topic", help="Only from this topic, by its full name, or mllp. Repeatable.")
 ]
-Since = Annotated[datetime | None, time_option("Refused at or after this.")]
+RefusedSince = Annotated[datetime | None, time_option("Refused at or after this.")]
 Offset = Annotated[int | None, Option(min=0, max=2**63 - 1, help="Only this source offset.")]
 
 
 def _which(
-    reasons: Reasons, topics: Topics, since: Since, offset: Offset, retried_too: bool = False
+    reasons: Reasons, topics: SourceTopics, since: RefusedSince, offset: Offset, retried_too: bool = False
 ) -> "DeadLetterFilter":
     from ...storage.letters import DeadLetterFilter
 
@@ -53,8 +53,8 @@ def _say_if_none_fit(engine: "Engine", which: "DeadLetterFilter") -> None:
 @app.command("list")
 def list_(
     reasons: Reasons = None,
-    topics: Topics = None,
-    since: Since = None,
+    topics: SourceTopics = None,
+    since: RefusedSince = None,
     offset: Offset = None,
     retried_too: Annotated[bool, Option("--all", help="Include those that were sent again.")] = False,
     limit: Annotated[int, Option(min=1, help="How many of the newest to show.")] = 20,
@@ -105,8 +105,8 @@ def list_(
 @app.command()
 def retry(
     reasons: Reasons = None,
-    topics: Topics = None,
-    since: Since = None,
+    topics: SourceTopics = None,
+    since: RefusedSince = None,
     offset: Offset = None,
     broker: Broker = None,
     database: Database = None,

@@ -50,7 +50,7 @@ def evaluate(
     as_json: Json = False,
 ) -> None:
     """Judge bundles on operations that they were not trained on, and write a report."""
-    from ...evaluation.replay.source import Source
+    from ...evaluation.replay.source import ReplaySource
     from ...evaluation.report import wording
     from ...evaluation.report.burden import Budget
     from ...evaluation.report.findings import Options, judge, score_lines
@@ -84,7 +84,7 @@ def evaluate(
         key = settings.key() if settings.pseudonym_key else None
         sample = table_sample(table, field, rules, layout, key)
     else:
-        source = Source(settings.database_url(), [contender.bundle for contender in field])
+        source = ReplaySource(settings.database_url(), [contender.bundle for contender in field])
         rows = select(source.archive, *selection)
         if options.budget:
             options.budget.check(rows)

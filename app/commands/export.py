@@ -12,7 +12,7 @@ from .flags.selection import OperationIds, Procedures, Since, Theatres, Until, s
 app = Typer()
 
 
-class Format(StrEnum):
+class ExportFormat(StrEnum):
     PARQUET = "parquet"
     CSV = "csv"
     AVRO = "avro"
@@ -22,8 +22,8 @@ class Format(StrEnum):
 def export(
     folder: Annotated[Path, Argument(file_okay=False, help="A new or empty folder.")],
     encoding: Annotated[
-        Format, Option("--format", case_sensitive=False, help="Of the tables.")
-    ] = Format.PARQUET,
+        ExportFormat, Option("--format", case_sensitive=False, help="Of the tables.")
+    ] = ExportFormat.PARQUET,
     since: Since = None,
     until: Until = None,
     theatres: Theatres = None,

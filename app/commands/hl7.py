@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Exit, FileBinaryRead, Option, Typer
 
 from .flags.common import Broker, Json, SettingsFile, TlsCert, TlsKey
-from .simulate import CorrectionShare, LateShare, Operations, Seed, Speed, TheatreCount
+from .simulate import CorrectionShare, LateShare, OperationCount, SimulationSeed, Speed, TheatreCount
 
 if TYPE_CHECKING:
     from contextlib import AbstractAsyncContextManager
@@ -100,7 +100,7 @@ def send(files: Files, host: Host = "127.0.0.1", port: Port = 2575, tls_ca: TlsC
     import asyncio
 
     from ...feeds.hl7.message import split_messages
-    from ...feeds.hl7.mllp import Verdict
+    from ...feeds.hl7.mllp import AckCode
     from ..display.display_text import printable
 
     async def send_all() -> bool:
@@ -113,7 +113,7 @@ def send(files: Files, host: Host = "127.0.0.1", port: Port = 2575, tls_ca: TlsC
                 for n, (verdict, text) in enumerate(await sender.send(messages), 1):
                     answer = f"{verdict.name.lower().replace('_', ' ')} {text}".strip()
                     print(printable(f"{file.name}, message {n}: {answer}"))
-                    accepted &= verdict is Verdict.ACCEPTED
+                    accepted &= verdict is AckCode.ACCEPTED
         return accepted
 
     if not asyncio.run(send_all()):
@@ -122,8 +122,8 @@ def send(files: Files, host: Host = "127.0.0.1", port: Port = 2575, tls_ca: TlsC
 
 @app.command()
 def simulate(
-    operations: Operations = 20,
-    seed: Seed = 1,
+    operations: OperationCount = 20,
+    seed: SimulationSeed = 1,
     theatres: TheatreCount = 8,
     speed: Speed = "1",
     sample_period: Annotated[float, Option(help="Seconds between monitor messages, 1 to 60.")] = 10,

@@ -18,7 +18,7 @@ app = Typer()
 _SHOWN = 20
 
 
-class Format(StrEnum):
+class ImportFormat(StrEnum):
     CSV = "csv"
     VITAL = "vital"
     VITALDB = "vitaldb"
@@ -28,7 +28,7 @@ class Format(StrEnum):
 
 @app.command("import")
 def import_(
-    source: Annotated[Format, Argument(metavar="FORMAT", case_sensitive=False)],
+    source: Annotated[ImportFormat, Argument(metavar="FORMAT", case_sensitive=False)],
     paths: Annotated[list[Path], Argument(exists=True, metavar="PATH", help="Files or folders.")],
     mapping: Annotated[
         Path | None, Option(exists=True, dir_okay=False, help="For csv: names, units and time zone, in TOML.")
@@ -59,9 +59,9 @@ def import_(
     from ...streams.kafka.wall_clock import wall_clock
     from ..settings import Settings
 
-    if mapping and source is not Format.CSV:
+    if mapping and source is not ImportFormat.CSV:
         raise BadParameter("only csv has a mapping", param_hint="--mapping")
-    if publish and source is Format.EXPORT:
+    if publish and source is ImportFormat.EXPORT:
         raise BadParameter("import an export into an archive, then replay --publish", param_hint="--publish")
     settings = Settings.load(settings_file, broker=broker, database=database)
     done: Archived | Published
@@ -70,7 +70,7 @@ def import_(
             done = publish_recordings(_read(source, paths, mapping, intake), settings.cluster())
         else:
             key, archive = settings.key(), settings.archive(create=True)
-            if source is Format.EXPORT:
+            if source is ImportFormat.EXPORT:
                 journals = (journal for path in paths for journal in read_export(path, key, intake.now))
                 done = archive_journals(journals, archive, key)
             else:
@@ -87,16 +87,22 @@ def import_(
         done.raise_if_refused()
 
 
-def _read(source: Format, paths: list[Path], mapping: Path | None, intake: "Intake") -> Iterable["Recording"]:
+def _read(
+    source: ImportFormat, paths: list[Path], mapping: Path | None, intake: "Intake"
+) -> Iterable["Recording"]:
     from ...feeds.importers.hospital import Mapping, read_hospital
     from ...feeds.importers.physionet2012 import read_physionet2012
     from ...feeds.importers.vital import read_vital
     from ...feeds.importers.vitaldb import read_vitaldb
     from ..settings import read_toml
 
-    if source is Format.CSV:
+    if source is ImportFormat.CSV:
         return read_hospital(paths, read_toml(mapping, Mapping) if mapping else Mapping(), intake)
-    readers = {Format.VITAL: read_vital, Format.VITALDB: read_vitaldb, Format.PHYSIONET: read_physionet2012}
+    readers = {
+        ImportFormat.VITAL: read_vital,
+        ImportFormat.VITALDB: read_vitaldb,
+        ImportFormat.PHYSIONET: read_physionet2012,
+    }
     return readers[source](paths, intake)
 
 

@@ -54,7 +54,7 @@ def replay(
 ) -> None:
     """Run archived operations through the engine again. The archive is only read."""
     from ...evaluation.replay import trial
-    from ...evaluation.replay.source import Source
+    from ...evaluation.replay.source import ReplaySource
     from ...evaluation.replay.verify import verify as compare
     from ...models.bundle import Bundle
     from ...streams.engine import AlertPolicy
@@ -69,7 +69,7 @@ def replay(
         raise BadParameter("--speed and --to-prefix are for sending to Kafka: add --publish")
     settings = Settings.load(settings_file, database=database, broker=broker)
     bundles = [Bundle.read(path) for path in model or ()]
-    source = Source(settings.database_url(), bundles)
+    source = ReplaySource(settings.database_url(), bundles)
     rows = select(source.archive, since, until, theatres, procedures, operation_ids)
     ids = [row.operation_id for row in rows]
 

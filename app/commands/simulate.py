@@ -9,8 +9,8 @@ from .flags.common import Broker, Json, SettingsFile, milliseconds, time_option
 
 app = Typer()
 
-Operations = Annotated[int, Option(help="How many in all.")]
-Seed = Annotated[int, Option(help="Use a new one for each run: it is in the ids.")]
+OperationCount = Annotated[int, Option(help="How many in all.")]
+SimulationSeed = Annotated[int, Option(help="Use a new one for each run: it is in the ids.")]
 TheatreCount = Annotated[int, Option(help="How many are in use.")]
 Speed = Annotated[str, Option(metavar="X|max", help="How many times real time.")]
 LateShare = Annotated[float, Option(help="Of milestones, doses and fluids, charted late.")]
@@ -19,8 +19,8 @@ CorrectionShare = Annotated[float, Option(help="Of the same, charted wrongly at 
 
 @app.command()
 def simulate(
-    operations: Operations = 20,
-    seed: Seed = 1,
+    operations: OperationCount = 20,
+    seed: SimulationSeed = 1,
     theatres: TheatreCount = 8,
     speed: Speed = "1",
     start: Annotated[

@@ -10,7 +10,7 @@ from typer import BadParameter, Option, Typer
 from ...models.methods import MethodName
 from ...schemas.outcomes import OutcomeName
 from .flags.common import Database, Json, SettingsFile
-from .flags.training_data import ConfigFile, Seed, Source, TableFile, config_for
+from .flags.training_data import ConfigFile, Seed, TableFile, TrainingData, config_for
 
 if TYPE_CHECKING:
     from ...evaluation.studies.tables import StudyTable
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 app = Typer(name="study", help="Regenerate a paper's tables on your data, as Markdown.", no_args_is_help=True)
 
-Predicted = Annotated[OutcomeName, Option(help="What to predict.")]
+OutcomeOption = Annotated[OutcomeName, Option(help="What to predict.")]
 TestDatabase = Annotated[
     str | None, Option(help="Train on all of the data and test on this archive, instead of splitting.")
 ]
@@ -31,7 +31,7 @@ Figures = Annotated[
 
 @app.command()
 def nl_src(
-    outcome: Predicted = "death-30d",
+    outcome: OutcomeOption = "death-30d",
     config_file: ConfigFile = None,
     table: TableFile = None,
     modes: Annotated[
@@ -51,7 +51,7 @@ def nl_src(
     from ..settings import Settings
 
     config = config_for(config_file, table)
-    source = Source(Settings.load(settings_file, database=database), table)
+    source = TrainingData(Settings.load(settings_file, database=database), table)
     settings = read_settings(config.settings("gbdt"))
     for mode in modes or ():
         if mode not in paper.MODES:
@@ -66,7 +66,7 @@ def nl_src(
 
 @app.command()
 def doseformer(
-    outcome: Predicted = "pain",
+    outcome: OutcomeOption = "pain",
     config_file: ConfigFile = None,
     test_database: TestDatabase = None,
     figures: Figures = None,
@@ -80,7 +80,10 @@ def doseformer(
     from ..display.progress import task_bars
     from ..settings import Settings
 
-    config, source = config_for(config_file, None), Source(Settings.load(settings_file, database=database))
+    config, source = (
+        config_for(config_file, None),
+        TrainingData(Settings.load(settings_file, database=database)),
+    )
     with task_bars() as progress:
         data, test = _cohorts(source, test_database, outcome, "doseformer", config, progress)
         tables = study(
@@ -95,7 +98,7 @@ def doseformer(
 
 
 def _cohorts(
-    source: Source,
+    source: TrainingData,
     test_database: str | None,
     outcome: OutcomeName,
     method: MethodName,
@@ -110,7 +113,7 @@ def _cohorts(
     check(data, config)
     if test_database is None:
         return data, None
-    other = Source(source.settings.model_copy(update={"database": SecretStr(test_database)}))
+    other = TrainingData(source.settings.model_copy(update={"database": SecretStr(test_database)}))
     return data, unseen(other.load(outcome, method, config, progress, data.cohort.spec).cohort, data.cohort)
 
 

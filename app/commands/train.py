@@ -10,7 +10,7 @@ from ...models.methods import MethodName
 from ...schemas.outcomes import OutcomeName
 from .flags.common import Database, Json, SettingsFile
 from .flags.selection import Procedures, Since, Theatres, Until
-from .flags.training_data import ConfigFile, Seed, Source, TableFile, config_for
+from .flags.training_data import ConfigFile, Seed, TableFile, TrainingData, config_for
 
 if TYPE_CHECKING:
     from ...models.bundle import Bundle
@@ -53,7 +53,7 @@ def train(
     if outcome is None or method is None:
         raise BadParameter("give --outcome and --method, or --from")
     training.prepare_destination(out)
-    source = Source(
+    source = TrainingData(
         Settings.load(settings_file, database=database), table, since, until, theatres, procedures
     )
     with task_bars() as progress:

@@ -11,7 +11,7 @@ from .flags.selection import OperationIds, Theatres
 app = Typer()
 
 
-class Format(StrEnum):
+class WatchFormat(StrEnum):
     TABLE = "table"
     JSON = "json"
     FHIR = "fhir"
@@ -20,7 +20,7 @@ class Format(StrEnum):
 @app.command()
 def watch(
     form: Annotated[
-        Format | None,
+        WatchFormat | None,
         Option(
             "--format", case_sensitive=False, help="Default: a table on a terminal, otherwise JSON lines."
         ),
@@ -57,13 +57,13 @@ def watch(
     if group == "":
         raise BadParameter("it needs a name, or no place would be kept", param_hint="--group")
     lines = as_json or from_start or group or limit
-    form = form or (Format.TABLE if sys.stdout.isatty() and not lines else Format.JSON)
+    form = form or (WatchFormat.TABLE if sys.stdout.isatty() and not lines else WatchFormat.JSON)
     subjects = [name.lower() for name in outcomes or ()]
     if unknown := set(subjects) - {*OUTCOMES, MONITOR}:
         raise BadParameter(f"--outcome {min(unknown)} is none of {', '.join([*OUTCOMES, MONITOR])}")
-    if form is Format.TABLE and lines:
+    if form is WatchFormat.TABLE and lines:
         raise BadParameter("--json, --from-start, --group and --limit are for lines, not for the table")
-    if form is Format.FHIR and alerts:
+    if form is WatchFormat.FHIR and alerts:
         raise BadParameter("--format fhir gives scores, so --alerts would leave nothing")
 
     cluster = Settings.load(settings_file, broker=broker).cluster()
@@ -71,6 +71,8 @@ def watch(
     since = 0 if from_start and not group else None  # a new group begins there in any case
     asyncio.run(
         show_table(cluster, wanted)
-        if form is Format.TABLE
-        else print_lines(cluster, wanted, fhir=form is Format.FHIR, group=group, since=since, limit=limit)
+        if form is WatchFormat.TABLE
+        else print_lines(
+            cluster, wanted, fhir=form is WatchFormat.FHIR, group=group, since=since, limit=limit
+        )
     )

@@ -13,7 +13,7 @@ from ...schemas.vitals import VitalsSample
 from ...streams.kafka.cluster import Cluster
 from .display_text import NOTICE
 
-Json = dict[str, Any]
+AsyncApiNode = dict[str, Any]
 
 _FRAMING = (
     "Values are Avro. By default each has Avro's single-object header: C3 01, then the schema's CRC-64-AVRO "
@@ -49,7 +49,7 @@ _CHANNELS = {
 """By field of `Topics`. The other topics are periop's own, and no contract."""
 
 
-def document(cluster: Cluster) -> Json:
+def document(cluster: Cluster) -> AsyncApiNode:
     protocol = "kafka-secure" if cluster.tls or cluster.login else "kafka"
     channels, operations = {}, {}
     for role, (action, kind, key, description) in _CHANNELS.items():
@@ -89,7 +89,7 @@ def document(cluster: Cluster) -> Json:
     }
 
 
-def _message(kind: type[Record] | None) -> Json:
+def _message(kind: type[Record] | None) -> AsyncApiNode:
     if kind:
         return {
             "title": f"{kind.__name__}, version {CONTRACTS[kind]}",

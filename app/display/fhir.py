@@ -7,7 +7,7 @@ from ...schemas.record import as_datetime
 from ...schemas.timeline import Phase
 from . import display_text
 
-Json = dict[str, Any]
+FhirNode = dict[str, Any]
 
 _TEST_DATA = {
     "system": "http://terminology.hl7.org/CodeSystem/v3-ActReason",
@@ -17,14 +17,14 @@ _TEST_DATA = {
 _STATUSES = {Trigger.CLOSED: "final", Trigger.CORRECTION: "corrected"}
 
 
-def risk_assessment(score: RiskEvent) -> Json:
-    meta: Json = {"tag": [_coding("provenance", score.provenance.lower())]}
+def risk_assessment(score: RiskEvent) -> FhirNode:
+    meta: FhirNode = {"tag": [_coding("provenance", score.provenance.lower())]}
     if score.provenance is Provenance.SIMULATED:
         meta["security"] = [_TEST_DATA]
     operation = {"system": "urn:periop:operation", "value": score.operation_id}
     outcome = {"coding": [_coding("outcome", score.outcome)], "text": display_text.outcome(score.outcome)}
     notes = [{"text": f"{display_text.NOTICE} The model was trained on {score.provenance.lower()} data."}]
-    resource: Json = {
+    resource: FhirNode = {
         "resourceType": "RiskAssessment",
         "id": score.event_id,
         "meta": meta,
@@ -46,7 +46,7 @@ def risk_assessment(score: RiskEvent) -> Json:
         )
         return resource
     # R4 defines this decimal as a percentage.
-    prediction: Json = {"outcome": outcome, "probabilityDecimal": round(score.probability * 100, 4)}
+    prediction: FhirNode = {"outcome": outcome, "probabilityDecimal": round(score.probability * 100, 4)}
     if named := [
         f"{display_text.factor(f.factor)} {display_text.contribution(f)} ({f.log_odds:+.2f})"
         for f in score.factors
@@ -55,5 +55,5 @@ def risk_assessment(score: RiskEvent) -> Json:
     return resource | {"prediction": [prediction]}
 
 
-def _coding(system: str, code: str) -> Json:
+def _coding(system: str, code: str) -> FhirNode:
     return {"system": f"urn:periop:{system}", "code": code}

@@ -13,7 +13,7 @@ from ...schemas.timeline import Phase
 from ...streams.client import Event
 from ...streams.kafka.wall_clock import wall_clock
 from . import display_text
-from .suite import IN_THEATRE, Case, Suite, Trend
+from .suite import IN_THEATRE, OperationStatus, SuiteStatus, Trend
 
 _ARROWS = {Trend.RISING: " ↑", Trend.FALLING: " ↓", Trend.STEADY: " →", None: ""}
 _FRAME_LINES = 7
@@ -23,10 +23,10 @@ class LiveTable:
     """Feed it events with `update`, and give it to `rich.live.Live`, which may draw from another thread."""
 
     def __init__(
-        self, now: Callable[[], int] = wall_clock, shows: Callable[[Case], bool] | None = None
+        self, now: Callable[[], int] = wall_clock, shows: Callable[[OperationStatus], bool] | None = None
     ) -> None:
         self._now, self._shows = now, shows
-        self._suite, self._lock = Suite(), Lock()
+        self._suite, self._lock = SuiteStatus(), Lock()
         self.warning: str | None = None
         """Shown above the table."""
 
@@ -51,7 +51,7 @@ class LiveTable:
             yield Text("* From a model trained on simulated data.", "dim")
 
 
-def _fitting(cases: list[Case], lines: int) -> list[Case]:
+def _fitting(cases: list[OperationStatus], lines: int) -> list[OperationStatus]:
     """When not all fit the screen, those with alerts stay."""
     kept = set()
     for case in sorted(cases, key=lambda case: not case.alerts):
@@ -61,7 +61,7 @@ def _fitting(cases: list[Case], lines: int) -> list[Case]:
     return [case for case in cases if case.operation_id in kept]
 
 
-def _table(cases: list[Case], now: int) -> Table:
+def _table(cases: list[OperationStatus], now: int) -> Table:
     table = Table(box=box.SIMPLE_HEAD, padding=(0, 1, 0, 0), show_edge=False, pad_edge=False)
     outcomes = sorted({name for case in cases for name in case.series}, key=display_text.outcome_order)
     for heading in ("theatre", "operation", "phase", *outcomes, "alerts", "data age"):
@@ -79,7 +79,7 @@ def _table(cases: list[Case], now: int) -> Table:
     return table
 
 
-def _score(case: Case, outcome: str, now: int) -> Text:
+def _score(case: OperationStatus, outcome: str, now: int) -> Text:
     series = case.series.get(outcome)
     if series is None or series.newest.probability is None:
         return Text("no score", "dim italic")

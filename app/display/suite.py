@@ -49,7 +49,7 @@ class Point(NamedTuple):
 
 
 @dataclass(slots=True)
-class Series:
+class ScoreSeries:
     """One outcome's scores."""
 
     newest: RiskEvent
@@ -88,7 +88,7 @@ class Series:
 
 
 @dataclass(slots=True)
-class Case:
+class OperationStatus:
     operation_id: str
     phase: Phase = Phase.BOOKED
     location: str | None = None
@@ -99,14 +99,14 @@ class Case:
     """The sequence number that the phase and location come from."""
     freed_at: int = -1
     """The journal offset at which the engine let go of it."""
-    series: dict[str, Series] = field(default_factory=dict)
+    series: dict[str, ScoreSeries] = field(default_factory=dict)
     changes: dict[str, AlertEvent] = field(default_factory=dict)
     """Each subject's newest."""
 
     def update(self, event: Event) -> None:
         self.place(event.sequence, event.phase, event.location)
         if isinstance(event, RiskEvent):
-            self.series.setdefault(event.outcome, Series(event)).add(event)
+            self.series.setdefault(event.outcome, ScoreSeries(event)).add(event)
             if event.trigger is Trigger.CLOSED:
                 self.freed_at = max(self.freed_at, event.journal_offset)
             silence = event.trigger is Trigger.SILENCE
@@ -130,13 +130,13 @@ class Case:
         )
 
     @property
-    def pain(self) -> Series | None:
+    def pain(self) -> ScoreSeries | None:
         """The scores for the tile's pain lane."""
         names = sorted(filter(is_pain, self.series), key=display_text.outcome_order)
         return self.series[names[0]] if names else None
 
     @property
-    def surgical(self) -> list[Series]:
+    def surgical(self) -> list[ScoreSeries]:
         """Those with an alert first."""
         alerting = {event.subject for event in self.alerts}
         pain = self.pain
@@ -157,25 +157,25 @@ class Case:
     def data_late(self, now: int) -> bool:
         return self.phase in MONITORED and now - self.data_at > LATE_AFTER
 
-    def overdue(self, series: Series, now: int) -> bool:
+    def overdue(self, series: ScoreSeries, now: int) -> bool:
         """The next score should have come by now, so this one must not pass for current."""
         expected = series.bin_closed_at is not None and self.phase in MONITORED
         return expected and now - series.newest.event_time > max(OVERDUE_AFTER, 2 * (series.bin_ms or 0))
 
 
-class Suite:
+class SuiteStatus:
     def __init__(self) -> None:
-        self.cases: dict[str, Case] = {}
+        self.cases: dict[str, OperationStatus] = {}
 
-    def case(self, operation_id: str) -> Case:
+    def case(self, operation_id: str) -> OperationStatus:
         if operation_id not in self.cases:
-            self.cases[operation_id] = Case(operation_id)
+            self.cases[operation_id] = OperationStatus(operation_id)
         return self.cases[operation_id]
 
     def update(self, event: Event) -> None:
         self.case(event.operation_id).update(event)
 
-    def open_cases(self, now: int) -> list[Case]:
+    def open_cases(self, now: int) -> list[OperationStatus]:
         """By location. This also forgets those that have long been quiet."""
         for case in list(self.cases.values()):
             if now - case.data_at > SHOWN_FOR and (case.ended or not case.alerts):

@@ -16,7 +16,7 @@ from ...streams.kafka.cluster import Cluster
 from .fhir import risk_assessment
 from .following import Follower
 from .live_table import LiveTable
-from .suite import Case
+from .suite import OperationStatus
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Filter:
         high = self.min_risk is None or (event.probability is not None and event.probability >= self.min_risk)
         return high and not self.alerts_only and self._placed(event) and self.concerns(event)
 
-    def shows(self, case: Case) -> bool:
+    def shows(self, case: OperationStatus) -> bool:
         """A row is chosen by how the operation stands now, so that it leaves when it no longer fits."""
         scores = (series.newest for series in case.series.values())
         narrowed = self.alerts_only or self.min_risk is not None
@@ -46,7 +46,7 @@ class Filter:
         subject = event.subject if isinstance(event, AlertEvent) else event.outcome
         return not self.subjects or subject in self.subjects
 
-    def _placed(self, item: Event | Case) -> bool:
+    def _placed(self, item: Event | OperationStatus) -> bool:
         theatres = {name.casefold() for name in self.theatres}
         return (not theatres or (item.location or "").casefold() in theatres) and (
             not self.operation_ids or item.operation_id in self.operation_ids

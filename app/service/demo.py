@@ -44,7 +44,7 @@ MAX_UNREAD_RECORDS = 15_000
 
 
 @dataclass
-class Tally:
+class DemoCounts:
     events: Counter[str] = field(default_factory=Counter)
     closed: set[str] = field(default_factory=set)
 
@@ -69,7 +69,7 @@ class Demo:
         self._scoring = Scoring([Bundle.read(name) for name in BUNDLES])
         self._time = 0
         """Simulated. It stands in for the wall clock everywhere."""
-        self._tally = Tally()
+        self._tally = DemoCounts()
         if self._file.exists():
             raise InvalidInput("bad-setting", f"{self._file} exists: give the demo an empty --dir")
         folder.mkdir(parents=True, exist_ok=True)

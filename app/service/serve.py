@@ -19,7 +19,7 @@ from ...storage.database import connect
 from ...storage.pins import pinned_in, refuse_changes
 from ...streams.engine import AlertPolicy
 from ...streams.kafka.admin import is_transient, reader
-from ...streams.kafka.hooks.metadata import Layout, layout_of
+from ...streams.kafka.hooks.metadata import ClusterLayout, layout_of
 from ...streams.operating.fingerprints import pin, present_pins
 from ...streams.operating.health import Health, TopicsChanged
 from ...streams.operating.topic_checks import inspect_topics
@@ -115,7 +115,7 @@ async def _work(worker: Worker, health: Health, stop: asyncio.Event) -> None:
             await asyncio.sleep(RESTART_AFTER_S)
 
 
-async def _check_setup(worker: Worker) -> Layout:
+async def _check_setup(worker: Worker) -> ClusterLayout:
     """Refuse a setup that would corrupt state, and pin what must not change from here on."""
     cluster = worker.cluster
     async with reader(cluster) as consumer:

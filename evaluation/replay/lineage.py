@@ -13,7 +13,7 @@ from ...schemas.record import NEVER
 from ...storage import tables
 from ...streams.engine import Setup
 from ...streams.engine.operation import Operation
-from .source import MissingBundle, Source
+from .source import MissingBundle, ReplaySource
 
 MAX_LINEAGES = 256
 
@@ -28,7 +28,7 @@ class Change(NamedTuple):
 Lineage = Sequence[Change]
 
 
-def recorded(source: Source, operation_ids: Sequence[str]) -> dict[str, list[Change]]:
+def recorded(source: ReplaySource, operation_ids: Sequence[str]) -> dict[str, list[Change]]:
     """In order of offset. An operation that no worker has scored has none."""
     changes: dict[str, list[Change]] = {operation_id: [] for operation_id in operation_ids}
     for event in source.archive.events(tables.setups, SetupEvent, operation_ids):
@@ -37,7 +37,7 @@ def recorded(source: Source, operation_ids: Sequence[str]) -> dict[str, list[Cha
     return changes
 
 
-def missing_bundles(source: Source, changes: Sequence[Change]) -> set[str]:
+def missing_bundles(source: ReplaySource, changes: Sequence[Change]) -> set[str]:
     missing = set()
     for digest in {digest for _, setup in changes for digest in (*setup.models, *setup.shadows)}:
         try:
@@ -60,7 +60,9 @@ def lineages(changes: Sequence[Change]) -> Iterator[Lineage]:
                 yield lineage
 
 
-def follow(source: Source, runs: Sequence[tuple[Sequence[Journalled], Lineage]]) -> dict[str, list[Output]]:
+def follow(
+    source: ReplaySource, runs: Sequence[tuple[Sequence[Journalled], Lineage]]
+) -> dict[str, list[Output]]:
     """What each operation's journal gives along its lineage. Those under one setup are scored together."""
     outputs: dict[str, list[Output]] = {journal[0].entry.operation_id: [] for journal, _ in runs}
     operations: dict[str, Operation] = {}

@@ -14,7 +14,7 @@ from ...models.cohort import cores
 
 T = TypeVar("T")
 Job = Callable[[Sequence[str]], T]
-Progress = Callable[[int], None]
+OnOperationsDone = Callable[[int], None]
 """Told how many more operations are done."""
 
 CHUNK = 25
@@ -25,7 +25,10 @@ _job: Job[Any]
 
 
 def map_chunks(
-    job: Job[T], operation_ids: Sequence[str], processes: int | None = None, progress: Progress | None = None
+    job: Job[T],
+    operation_ids: Sequence[str],
+    processes: int | None = None,
+    progress: OnOperationsDone | None = None,
 ) -> Iterator[T]:
     """The job's result for each chunk of operations, in order. Each process gets one copy of the job."""
     chunks = chunked(operation_ids)

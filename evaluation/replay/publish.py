@@ -22,12 +22,12 @@ from ...streams.kafka.admin import create_topics
 from ...streams.kafka.cluster import Cluster
 from ...streams.kafka.wall_clock import wall_clock
 from ..provenance import source_of
-from .pool import Progress
+from .pool import OnOperationsDone
 
 ID_SUFFIX = "-replay"
 
 
-class Published(NamedTuple):
+class Republished(NamedTuple):
     operations: int
     records: int
     prefix: str
@@ -47,8 +47,12 @@ def replay_cluster(live: Cluster, prefix: str | None) -> Cluster:
 
 
 async def republish(
-    archive: Archive, operations: Sequence[OperationRow], cluster: Cluster, speed: float, progress: Progress
-) -> Published:
+    archive: Archive,
+    operations: Sequence[OperationRow],
+    cluster: Cluster,
+    speed: float,
+    progress: OnOperationsDone,
+) -> Republished:
     """`operations` in the order that they began."""
     ids, start = [row.operation_id for row in operations], operations[0].began_at
     await create_topics(cluster)
@@ -69,7 +73,7 @@ async def republish(
             progress(1)
 
     records = await publish(merged(recordings(), until=end + shift), cluster, speed, start + shift)
-    return Published(len(ids), records, cluster.prefix, shift)
+    return Republished(len(ids), records, cluster.prefix, shift)
 
 
 def _ends_at(journal: list[Journalled], *, follow_up: bool) -> int:

@@ -14,7 +14,7 @@ class MissingBundle(LookupError):
     """Its one argument is the digest."""
 
 
-class Source:
+class ReplaySource:
     """It opens nothing until asked, and a copy sent to another process opens its own."""
 
     def __init__(self, url: str, bundles: Sequence[Bundle] = ()) -> None:
@@ -22,11 +22,11 @@ class Source:
         self._models: dict[str, Model] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Source, (self._url, self._given)
+        return ReplaySource, (self._url, self._given)
 
-    def reopened(self) -> "Source":
+    def reopened(self) -> "ReplaySource":
         """With the graph as it is now."""
-        return Source(self._url, self._given)
+        return ReplaySource(self._url, self._given)
 
     @cached_property
     def archive(self) -> Archive:

@@ -13,8 +13,8 @@ from ...schemas.outputs import MONITOR, AlertEvent, AlertState, Output, RiskEven
 from ...schemas.record import InvalidInput
 from ...streams.engine import AlertPolicy, EngineSettings, Setup
 from .lineage import Change, follow, lineages, missing_bundles, recorded
-from .pool import Progress, chunked, map_chunks
-from .source import Source
+from .pool import OnOperationsDone, chunked, map_chunks
+from .source import ReplaySource
 
 COUNTS = ("scores", "without_score", "alerts", "operations_alerted")
 
@@ -59,7 +59,7 @@ def side_by_side(
     return [Setup(tuple(lane.values()), (), settings, policy) for lane in lanes]
 
 
-def require_recorded(source: Source, operation_ids: Sequence[str]) -> None:
+def require_recorded(source: ReplaySource, operation_ids: Sequence[str]) -> None:
     """Replaying nothing must not pass for a run that raised no alert."""
     if not any(any(recorded(source, chunk).values()) for chunk in chunked(operation_ids)):
         raise InvalidInput(
@@ -70,13 +70,13 @@ def require_recorded(source: Source, operation_ids: Sequence[str]) -> None:
 
 
 def replay(
-    source: Source,
+    source: ReplaySource,
     operation_ids: Sequence[str],
     setups: Sequence[Setup] = (),
     policy: AlertPolicy | None = None,
     out: BinaryIO | None = None,
     processes: int | None = None,
-    progress: Progress | None = None,
+    progress: OnOperationsDone | None = None,
 ) -> Tally:
     """Without `setups`, each operation follows its recorded ones, with `policy` in place of theirs if given.
 
@@ -94,7 +94,7 @@ def replay(
 
 @dataclass
 class _Trial:
-    source: Source
+    source: ReplaySource
     setups: Sequence[Setup]
     policy: AlertPolicy | None
     keep_events: bool

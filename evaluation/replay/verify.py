@@ -17,16 +17,16 @@ from ...storage import tables
 from ...storage.writes import table_for
 from ...streams.engine.settings import REVISION
 from .lineage import MAX_LINEAGES, Change, follow, lineages, missing_bundles, recorded
-from .pool import Progress, map_chunks
-from .source import Source
+from .pool import OnOperationsDone, map_chunks
+from .source import ReplaySource
 
 TOLERANCE = 1e-5
 IN_FLIGHT = 10 * MINUTE
 """For this long after an entry is journalled, its events may still be on their way to the archive."""
 SECOND_LOOK_AFTER_S = 2
 
-Event = RiskEvent | AlertEvent | Notice
-_COMPARED: dict[Any, type[Event]] = {
+ComparedEvent = RiskEvent | AlertEvent | Notice
+_COMPARED: dict[Any, type[ComparedEvent]] = {
     tables.pain_risk: RiskEvent,
     tables.surgical_risk: RiskEvent,
     tables.shadow_risk: RiskEvent,
@@ -35,7 +35,7 @@ _COMPARED: dict[Any, type[Event]] = {
 }
 
 
-class Difference(NamedTuple):
+class Mismatch(NamedTuple):
     operation_id: str
     journal_offset: int
     table: str
@@ -60,7 +60,7 @@ class Verdict:
     pending: int = 0
     """Events that the archive has yet to get, or whose journal entry it has yet to get."""
     kinds: Counter[str] = field(default_factory=Counter)
-    first: Difference | None = None
+    first: Mismatch | None = None
     missing_bundles: Counter[str] = field(default_factory=Counter)
     """For each digest, how many operations could not be replayed without it."""
     other_revision: int = 0
@@ -108,10 +108,10 @@ class Verdict:
 
 
 def verify(
-    source: Source,
+    source: ReplaySource,
     operation_ids: Sequence[str],
     processes: int | None = None,
-    progress: Progress | None = None,
+    progress: OnOperationsDone | None = None,
 ) -> Verdict:
     with source.archive.engine.connect() as connection:
         total = Verdict(erased=connection.scalar(select(func.count()).select_from(tables.erased)) or 0)
@@ -133,13 +133,13 @@ def verify(
 
 @dataclass
 class _Check:
-    source: Source
+    source: ReplaySource
 
     def __call__(self, operation_ids: Sequence[str]) -> list[tuple[str, Verdict, bool]]:
         """Each operation's verdict, and whether its journal is still growing."""
         source, recent = self.source, round(time.time() * SECOND) - IN_FLIGHT
         # Effects are read before their causes, so that a cause is the less likely to be absent.
-        published: dict[str, list[Event]] = defaultdict(list)
+        published: dict[str, list[ComparedEvent]] = defaultdict(list)
         for table, kind in _COMPARED.items():
             for event in source.archive.events(table, kind, operation_ids):
                 published[event.operation_id].append(event)
@@ -173,10 +173,10 @@ class _Check:
 
 
 def _judge(
-    journal: list[Journalled], published: list[Event], branches: list[list[Output]], recent: int
+    journal: list[Journalled], published: list[ComparedEvent], branches: list[list[Output]], recent: int
 ) -> Verdict:
     """Each published event must come from some branch, and one branch must have been published whole."""
-    replays = [{e.event_id: e for e in outputs if isinstance(e, Event)} for outputs in branches]
+    replays = [{e.event_id: e for e in outputs if isinstance(e, ComparedEvent)} for outputs in branches]
     comparable = [event for event in published if event.journal_offset <= journal[-1].offset]
     differences = [found for event in comparable if (found := _unmatched(event, replays))]
 
@@ -195,7 +195,7 @@ def _judge(
     )
 
 
-def _unmatched(event: Event, replays: list[dict[str, Event]]) -> Difference | None:
+def _unmatched(event: ComparedEvent, replays: list[dict[str, ComparedEvent]]) -> Mismatch | None:
     twins = [replay[event.event_id] for replay in replays if event.event_id in replay]
     if not twins:
         return _difference(event, "extra", "the archive has it, the replay does not give it")
@@ -204,8 +204,8 @@ def _unmatched(event: Event, replays: list[dict[str, Event]]) -> Difference | No
 
 
 def _overdue(
-    absent: list[Event], journal: list[Journalled], published: list[Event], recent: int
-) -> Iterator[Event]:
+    absent: list[ComparedEvent], journal: list[Journalled], published: list[ComparedEvent], recent: int
+) -> Iterator[ComparedEvent]:
     """A topic keeps an operation's events in order, so one that a later one has overtaken is not coming."""
     received = {offset: entry.received_at for offset, entry in journal}
     reached = {table_for(event): event.journal_offset for event in published}
@@ -231,6 +231,8 @@ def _contrast(published: Any, replayed: Any, path: str) -> str:
     return f"{path.lstrip('.')} was published as {published}, and replays as {replayed}"
 
 
-def _difference(event: Event, kind: Literal["different", "missing", "extra"], detail: str) -> Difference:
+def _difference(
+    event: ComparedEvent, kind: Literal["different", "missing", "extra"], detail: str
+) -> Mismatch:
     table = table_for(event).name
-    return Difference(event.operation_id, event.journal_offset, table, event.event_id, kind, detail)
+    return Mismatch(event.operation_id, event.journal_offset, table, event.event_id, kind, detail)

@@ -31,7 +31,7 @@ class RiskGroup(msgspec.Struct):
     observed: Estimate
 
 
-class Stage(msgspec.Struct):
+class AccuracyAtTime(msgspec.Struct):
     """The scores that stood this long after entering the theatre. A finished operation keeps its last."""
 
     minutes: int
@@ -99,12 +99,12 @@ def calibration_curve(labels: Floats, risks: Floats) -> list[RiskGroup]:
     return groups
 
 
-def over_time(sample: Sample, draws: int) -> list[list[Stage]]:
+def over_time(sample: Sample, draws: int) -> list[list[AccuracyAtTime]]:
     """For each contender. A stage takes the operations that every contender had scored by then."""
     timelines = [
         [t for s in sample.judged if (t := traces[s.operation_id].timeline)] for traces in sample.traces
     ]
-    stages: list[list[Stage]] = [[] for _ in timelines]
+    stages: list[list[AccuracyAtTime]] = [[] for _ in timelines]
     if not timelines[0]:
         return stages
     # Until most operations' scores have stopped moving.
@@ -123,7 +123,7 @@ def over_time(sample: Sample, draws: int) -> list[list[Stage]]:
             patients = [sample.patients[row] for row in rows]
             for own, scores, threshold in zip(stages, risks[:, rows], sample.thresholds, strict=True):
                 figures = _stage_figures(sample.labels[rows], scores, threshold, patients, draws)
-                own.append(Stage(minutes, len(rows), figures))
+                own.append(AccuracyAtTime(minutes, len(rows), figures))
     return stages
 
 

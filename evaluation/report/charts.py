@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, NullFormatter, StrMethodFormatter
 
-from ...models.drawing import GREY, HALF, THIRD, WHOLE, Chart, chart, colour, percent
+from ...models.drawing import GREY, HALF, THIRD, WHOLE, SvgChart, chart, colour, percent
 from ...models.metrics import Estimate, curve
 from .accuracy import net_benefit
 from .findings import Report
@@ -18,7 +18,7 @@ from .sample import Sample
 _MOST_POINTS = 400
 
 
-def accuracy_charts(report: Report, sample: Sample) -> list[Chart]:
+def accuracy_charts(report: Report, sample: Sample) -> list[SvgChart]:
     if not 0 < report.coverage.events < report.coverage.evaluated:
         return []
     dots = "A dot marks each bundle's threshold."
@@ -48,7 +48,7 @@ def accuracy_charts(report: Report, sample: Sample) -> list[Chart]:
     ]
 
 
-def time_charts(report: Report) -> list[Chart]:
+def time_charts(report: Report) -> list[SvgChart]:
     if len(report.bundles[0].over_time) < 2:
         return []
     titles = {
@@ -62,7 +62,7 @@ def time_charts(report: Report) -> list[Chart]:
     return [chart(title, "", partial(_over_time, report, name), THIRD, 2.4) for name, title in titles.items()]
 
 
-def burden_charts(report: Report) -> list[Chart]:
+def burden_charts(report: Report) -> list[SvgChart]:
     if report.bundles[0].alerts is None:
         return []
     return [
@@ -83,7 +83,7 @@ def burden_charts(report: Report) -> list[Chart]:
     ]
 
 
-def month_charts(report: Report) -> list[Chart]:
+def month_charts(report: Report) -> list[SvgChart]:
     if sum(bool(month.cell.figures) for month in report.months) < 2:
         return []
     return [chart("Month by month", "Suppressed months are gaps.", partial(_months, report), WHOLE, 2.8)]

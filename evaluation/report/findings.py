@@ -12,7 +12,7 @@ from ...schemas.outputs import Provenance
 from ...schemas.record import InvalidInput
 from ...streams.engine.policy import Levels
 from ..drift import SCORE, Drift, drift, input_names
-from .accuracy import Difference, RiskGroup, Stage, calibration_curve, over_time, overall
+from .accuracy import AccuracyAtTime, Difference, RiskGroup, calibration_curve, over_time, overall
 from .burden import Budget, Burden, burden
 from .groups import Cell, Month, months, subgroups
 from .sample import Coverage, Sample, label_rule
@@ -40,7 +40,7 @@ class Judged(msgspec.Struct):
     hl: float
     hl_p: float
     calibration: list[RiskGroup]
-    over_time: list[Stage]
+    over_time: list[AccuracyAtTime]
     alerts: Burden | None
     drift: list[Drift]
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
-from ...models.drawing import Chart, Illustration, colour
+from ...models.drawing import Illustration, SvgChart, colour
 from ...models.methods import method_named
 from ...schemas.outcomes import OUTCOMES
 from ..drift import LARGE_PSI, SCORE
@@ -41,7 +41,7 @@ def page(report: Report, sample: Sample) -> str:
     )
 
 
-def _inside(sample: Sample, index: int) -> list[Chart]:
+def _inside(sample: Sample, index: int) -> list[SvgChart]:
     """The figures that a bundle's method draws of its inside."""
     bundle = sample.contenders[index].bundle
     shown = []

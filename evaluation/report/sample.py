@@ -20,8 +20,8 @@ from ...storage.pins import KEY, key_pin, pinned_in
 from ...streams.engine import AlertPolicy, EngineSettings
 from ..labels import archive_labels
 from ..provenance import Origin, origin_of, source_named
-from ..replay.pool import Progress, map_chunks
-from ..replay.source import Source
+from ..replay.pool import OnOperationsDone, map_chunks
+from ..replay.source import ReplaySource
 from ..replay.trial import side_by_side
 from ..table_layout import TableLayout
 from ..table_set import score_table
@@ -161,13 +161,13 @@ def _date(row: OperationRow) -> int | None:
 
 
 def archive_sample(
-    source: Source,
+    source: ReplaySource,
     rows: Sequence[OperationRow],
     field: Sequence[Contender],
     settings: EngineSettings,
     policy: AlertPolicy,
     processes: int | None,
-    progress: Progress,
+    progress: OnOperationsDone,
 ) -> Sample:
     bundles = [contender.bundle for contender in field]
     setups = side_by_side((bundle.identity for bundle in bundles), settings, policy)

@@ -20,7 +20,7 @@ THRESHOLDS = (
 )
 
 
-class Step(NamedTuple):
+class AlertStep(NamedTuple):
     now: Moment
     clock: int
     """The latest time that the operation had spoken of, which is when anyone would have been told."""
@@ -44,7 +44,7 @@ def sweep_levels(bundle: Identity, policy: AlertPolicy) -> list[Levels]:
     return [policy.levels(bundle.outcome, bundle.threshold), *moved]
 
 
-def sweep(steps: Sequence[Step], outcome: str, every: Sequence[Levels]) -> Swept:
+def sweep(steps: Sequence[AlertStep], outcome: str, every: Sequence[Levels]) -> Swept:
     swept = Swept(np.zeros(len(every), np.uint16), np.full(len(every), np.nan, np.float32))
     risks = [(s.probability, s.event_time) for *_, s in steps if s and s.probability is not None]
     highest = max((risk for risk, _ in risks), default=0)

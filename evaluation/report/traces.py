@@ -14,13 +14,13 @@ from ...schemas.record import MINUTE
 from ...streams.engine import Setup
 from ...streams.engine.entry_processor import Changed, Due
 from ..drift import input_values
-from ..replay.source import Source
-from .sweep import Step, Swept, sweep, sweep_levels
+from ..replay.source import ReplaySource
+from .sweep import AlertStep, Swept, sweep, sweep_levels
 
 GROUPING_FACTS = ("age_years", "sex", "asa", "urgency", "procedure")
 
 
-class Timeline(NamedTuple):
+class ScoreHistory(NamedTuple):
     minutes: NDArray[np.float32]
     """When each score became known, from the operation's start."""
     risks: Floats
@@ -36,7 +36,7 @@ class Trace(NamedTuple):
     """Of `GROUPING_FACTS`."""
     values: Floats
     """As `drift.input_values` gives them."""
-    timeline: Timeline | None = None
+    timeline: ScoreHistory | None = None
     """None for a row of a table."""
     inputs: Inputs | None = None
     """Kept for the few operations that the figures are drawn from."""
@@ -50,7 +50,7 @@ def grouping(facts: Facts) -> Facts:
 class Tracing:
     """A job for `map_chunks`. Each setup has one bundle."""
 
-    source: Source
+    source: ReplaySource
     setups: Sequence[Setup]
     began_at: Mapping[str, int]
     illustrated: Collection[str]
@@ -64,13 +64,13 @@ class Tracing:
             plan = engine.plan(entries)
             outputs = list(engine.carry_out(plan))
             scores = (output for output in outputs if isinstance(output, RiskEvent))
-            steps: dict[str, list[Step]] = defaultdict(list)
+            steps: dict[str, list[AlertStep]] = defaultdict(list)
             last: dict[str, Inputs] = {}
             for planned in plan:
                 if isinstance(planned, Due | Changed):
                     now, own = planned.now, steps[planned.now.operation_id]
                     clock = max(now.at, own[-1].clock) if own else now.at
-                    own.append(Step(now, clock, next(scores) if isinstance(planned, Due) else None))
+                    own.append(AlertStep(now, clock, next(scores) if isinstance(planned, Due) else None))
                     if isinstance(planned, Due) and planned.view.reason is None:
                         last[now.operation_id] = planned.view.inputs
             silences = [
@@ -89,10 +89,10 @@ class Tracing:
             )
         return found
 
-    def _trace(self, inputs: Inputs, steps: list[Step], swept: Swept, silences: list[str]) -> Trace:
+    def _trace(self, inputs: Inputs, steps: list[AlertStep], swept: Swept, silences: list[str]) -> Trace:
         key = inputs.operation_id
         scored = [(clock, s.probability) for _, clock, s in steps if s and s.probability is not None]
         minutes = np.array([(clock - self.began_at[key]) / MINUTE for clock, _ in scored], np.float32)
-        timeline = Timeline(minutes, np.array([risk for _, risk in scored]), swept, silences.count(key))
+        timeline = ScoreHistory(minutes, np.array([risk for _, risk in scored]), swept, silences.count(key))
         kept = replace(inputs, memo={}, final=False) if key in self.illustrated else None
         return Trace(scored[-1][1], grouping(inputs.facts), input_values(inputs), timeline, kept)

@@ -15,7 +15,7 @@ from sklearn.svm import SVC
 from sklearn.tree import DecisionTreeClassifier
 
 from ...models.calibration import Calibration, logit
-from ...models.gbdt.rows import Rows
+from ...models.gbdt.rows import TrainingRows
 from ...models.inputs import Floats
 from ...models.metrics import best_threshold, log_losses
 
@@ -88,13 +88,15 @@ def available(names: Sequence[str] = tuple(BASELINES)) -> list[str]:
     return [name for name in names if name != "XGBoost" or find_spec("xgboost")]
 
 
-def baseline(name: str, train: Rows, test: Rows, seed: int, setting: float | None = None) -> Predicted:
+def baseline(
+    name: str, train: TrainingRows, test: TrainingRows, seed: int, setting: float | None = None
+) -> Predicted:
     """Both as `Rows.of(cohort)` gives them: each operation's last moment. `setting` skips the search."""
     make, grid, per_event = BASELINES[name]
     rows = train.thinned(per_event, seed)
     folds = rows.folds(INNER_FOLDS, seed)
 
-    def fitted(setting: float, part: Rows) -> Any:
+    def fitted(setting: float, part: TrainingRows) -> Any:
         return make(min(setting, len(part.labels)), seed).fit(part.values, part.labels)
 
     def tried(setting: float) -> tuple[float, float, Calibration, Floats]:
@@ -119,7 +121,7 @@ def _scores(model: Any, values: Floats) -> Floats:
     return logit(0.001 + 0.998 * model.predict_proba(values)[:, 1])  # a pure leaf is not certainty
 
 
-def _ranking(model: Any, rows: Rows) -> list[str]:
+def _ranking(model: Any, rows: TrainingRows) -> list[str]:
     last = model[-1] if isinstance(model, Pipeline) else model
     weights = (
         abs(last.coef_[0])

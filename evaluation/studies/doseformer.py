@@ -15,15 +15,15 @@ from ...models.bundle import Bundle
 from ...models.cohort import Cohort, Progress, Split, quietly
 from ...models.doseformer import fit
 from ...models.doseformer.fitting import Scored, trained_members
-from ...models.doseformer.settings import Settings
-from ...models.gbdt.rows import Rows
+from ...models.doseformer.settings import DoseFormerSettings
+from ...models.gbdt.rows import TrainingRows
 from ...models.inputs import Floats
 from ...models.manifest import Manifest
 from ...schemas.outputs import Provenance
 from ...schemas.units import plain_name
 from . import baselines
 from .doseformer_variants import DOSEFORMER, DOSEGUIDE, Variant, variants
-from .tables import Cell, StudyTable, ranking_cells
+from .tables import StudyTable, StudyValue, ranking_cells
 
 FOLDS = 10
 
@@ -55,7 +55,7 @@ def study(
     both = cohort.plus(test)
     own, others = np.split(np.arange(len(both)), [len(cohort)])
     folds = [Split(own, others)] if test else cohort.folds(FOLDS, seed)
-    chosen, rows = Settings().updated(settings), Rows.of(both)
+    chosen, rows = DoseFormerSettings().updated(settings), TrainingRows.of(both)
     networks, epochs = variants(chosen), count(1)
 
     def epoch_done() -> None:
@@ -119,7 +119,7 @@ def _table(title: str, results: Mapping[str, Sequence[Tested]], tested: Cohort) 
     several = by_fold.shape[1] > 1
     rows = []
     for place, (name, folds) in enumerate(results.items()):
-        row: list[Cell] = [name, *map(_spread, by_fold[place].T[:4]), *rankings[place]]
+        row: list[StudyValue] = [name, *map(_spread, by_fold[place].T[:4]), *rankings[place]]
         if several:
             tests = map(paired_p, (by_fold[place] - by_fold[0]).T[[0, 4]])
             row += [p if p == p else None for p in tests]

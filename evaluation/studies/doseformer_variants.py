@@ -12,7 +12,7 @@ from ...models.cohort import Cohort, Indices
 from ...models.doseformer.graph import Graph
 from ...models.doseformer.member import Member
 from ...models.doseformer.network import DoseFormer, Memory
-from ...models.doseformer.settings import Settings
+from ...models.doseformer.settings import DoseFormerSettings
 from ...models.doseformer.training import Trainer
 from ...models.doseformer.whole import encode_prefixes, prefix_log_odds
 from ...models.inputs import Floats
@@ -74,15 +74,15 @@ class SameTime(Trainer):
 
 
 class Variant(NamedTuple):
-    settings: Settings
+    settings: DoseFormerSettings
     network: type[DoseFormer] = DoseFormer
     trainer: type[Trainer] = Trainer
 
 
-def variants(settings: Settings) -> dict[str, Variant]:
+def variants(settings: DoseFormerSettings) -> dict[str, Variant]:
     shape = settings.shape
 
-    def reshaped(**changes: Any) -> Settings:
+    def reshaped(**changes: Any) -> DoseFormerSettings:
         return replace(settings, shape=replace(shape, **changes))
 
     found = {

@@ -11,7 +11,7 @@ from ...models.calibration import Calibration, sigmoid
 from ...models.cohort import Cohort, Progress, Split, quietly
 from ...models.gbdt import training, trees
 from ...models.gbdt.features import Features
-from ...models.gbdt.rows import Rows
+from ...models.gbdt.rows import TrainingRows
 from ...models.gbdt.settings import GbdtSettings, Scheme
 from ...models.inputs import Floats
 from ...schemas.outcomes import OUTCOMES
@@ -48,7 +48,7 @@ def study(
 ) -> Findings:
     """Without `modes`, all that the data allow. With `test`, train on all of the cohort and test on that."""
     both = cohort.plus(test)
-    rows, own = Rows.of(both, settings.last_weight), np.arange(len(cohort))
+    rows, own = TrainingRows.of(both, settings.last_weight), np.arange(len(cohort))
     plans, tables = [], []
     if test:
         plans.append(("a separate test set", [Split(own, np.arange(len(cohort), len(both)))]))
@@ -93,7 +93,9 @@ def draw(model: training.Trained, folder: Path) -> None:
         (folder / f"{name}.svg").write_text(chart.svg, "utf-8")
 
 
-def _compare(cohort: Cohort, rows: Rows, fold: Split, settings: GbdtSettings, seed: int) -> dict[str, Floats]:
+def _compare(
+    cohort: Cohort, rows: TrainingRows, fold: Split, settings: GbdtSettings, seed: int
+) -> dict[str, Floats]:
     """Each model's probabilities for the fold's test operations."""
     train, test = rows.of_cases(fold.train), rows.of_cases(fold.test).ends()
     full = training.train(train, settings, seed)

@@ -10,13 +10,13 @@ from ...models.cohort import Cohort
 from ...models.inputs import Floats
 from ...models.metrics import Estimate, auprc, auroc, estimate_table
 
-Cell = str | int | float | Estimate | None
+StudyValue = str | int | float | Estimate | None
 
 
 class StudyTable(NamedTuple):
     title: str
     columns: tuple[str, ...]
-    rows: Sequence[Sequence[Cell]]
+    rows: Sequence[Sequence[StudyValue]]
     note: str = ""
 
     def markdown(self) -> str:
@@ -29,7 +29,7 @@ class StudyTable(NamedTuple):
         return {"title": self.title, "rows": rows, "note": self.note}
 
 
-def ranking_cells(tested: Cohort, models: Sequence[Floats], draws: int) -> list[list[Cell]]:
+def ranking_cells(tested: Cohort, models: Sequence[Floats], draws: int) -> list[list[StudyValue]]:
     """For each model's probabilities: AUROC, AUPRC, and AUROC less the first model's."""
 
     def statistic(rows: np.ndarray) -> Floats:
@@ -38,16 +38,16 @@ def ranking_cells(tested: Cohort, models: Sequence[Floats], draws: int) -> list[
         return np.column_stack([areas, areas[:, 0] - areas[0, 0]])
 
     first, *others = estimate_table(statistic, tested.patients, draws)
-    return [[*first[:2], None], *(list[Cell](row) for row in others)]
+    return [[*first[:2], None], *(list[StudyValue](row) for row in others)]
 
 
-def _plain(cell: Cell) -> Any:
+def _plain(cell: StudyValue) -> Any:
     if isinstance(cell, Estimate):
         return {name: _plain(value) for name, value in msgspec.structs.asdict(cell).items()}
     return cell if cell == cell else None  # JSON has no NaN
 
 
-def _text(cell: Cell) -> str:
+def _text(cell: StudyValue) -> str:
     if isinstance(cell, Estimate):
         return f"{cell.value:z.3f} ({cell.low:z.3f} to {cell.high:z.3f})"
     if isinstance(cell, str):

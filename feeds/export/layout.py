@@ -19,7 +19,7 @@ Encoding = Literal["parquet", "csv", "avro"]
 INSTANT = pa.timestamp("ms", "UTC")
 
 
-class Manifest(msgspec.Struct, frozen=True):
+class ExportManifest(msgspec.Struct, frozen=True):
     """Written last, so that an export that was interrupted has none."""
 
     format: int

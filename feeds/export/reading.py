@@ -18,7 +18,7 @@ from ...schemas.record import InvalidInput
 from ...schemas.samples import Block, Rows, Samples, Span, row_type
 from ...schemas.vitals import CHANNELS
 from .encodings import table_batches
-from .layout import MANIFEST, OTHER, Manifest, row_event, schemas, table_path
+from .layout import MANIFEST, OTHER, ExportManifest, row_event, schemas, table_path
 from .writing import digest
 
 SOURCE = "export"
@@ -40,7 +40,7 @@ def read_export(folder: Path, key: bytes, now: int) -> Iterator[list[Journalled]
         yield [_entry(row, facts[row["entry"]], rows.get(row["entry"]), extra) for row in entries]
 
 
-def _operations(folder: Path, manifest: Manifest) -> Iterator[dict[str, Any]]:
+def _operations(folder: Path, manifest: ExportManifest) -> Iterator[dict[str, Any]]:
     """Each operation's part of the input tables. They share one order, but only `journal` has them all."""
     layout = schemas(manifest.extra_channels)
     parts = {
@@ -60,11 +60,11 @@ def _operations(folder: Path, manifest: Manifest) -> Iterator[dict[str, Any]]:
         yield tables
 
 
-def _manifest(folder: Path) -> Manifest:
+def _manifest(folder: Path) -> ExportManifest:
     try:
         stored = msgspec.json.decode((folder / MANIFEST).read_bytes(), type=dict)
         formats.EXPORT.require(stored["format"], str(folder))
-        manifest = msgspec.convert(stored, Manifest)
+        manifest = msgspec.convert(stored, ExportManifest)
     except (OSError, KeyError, msgspec.DecodeError):
         cause = f"{folder} is not a finished export: it has no sound {MANIFEST}"
         raise InvalidInput("bad-file", cause) from None

@@ -21,13 +21,13 @@ from ...storage import tables
 from ...storage.archive import Archive, OperationRow
 from .deidentifier import Deidentifier, arrival_lag
 from .encodings import table_writer
-from .layout import MANIFEST, Encoding, Manifest, event_row, schemas, table_path
+from .layout import MANIFEST, Encoding, ExportManifest, event_row, schemas, table_path
 
 _OPERATIONS_AT_ONCE = 50
 _SCORES = {"risks": (tables.pain_risk, tables.surgical_risk), "alerts": (tables.alerts,)}
 
 
-class _Planned(NamedTuple):
+class _ExportedOperation(NamedTuple):
     new_id: str
     operation_id: str
     patient: str
@@ -42,7 +42,7 @@ def export(
     encoding: Encoding,
     source_of: Callable[[list[Journalled]], str],
     progress: Callable[[int], None],
-) -> Manifest:
+) -> ExportManifest:
     """Each journal is read twice, and `progress` told each time: columns and merges must be known first."""
     if folder.exists() and any(folder.iterdir()):
         raise InvalidInput("bad-setting", f"{folder} is not empty: name a new folder")
@@ -59,7 +59,7 @@ def export(
                 counts[name] += len(table)
             progress(len(chunk))
     digests = {name: digest(path) for name, path in paths.items()}
-    manifest = Manifest(
+    manifest = ExportManifest(
         formats.EXPORT.version, encoding, len(plan), extra, {name: counts[name] for name in layout}, digests
     )
     (folder / MANIFEST).write_bytes(msgspec.json.format(msgspec.json.encode(manifest)))
@@ -76,7 +76,7 @@ def _survey(
     operations: Sequence[OperationRow],
     source_of: Callable[[list[Journalled]], str],
     progress: Callable[[int], None],
-) -> tuple[Deidentifier, list[_Planned], ExtraChannels]:
+) -> tuple[Deidentifier, list[_ExportedOperation], ExtraChannels]:
     """Read every journal for what must be known before a row is written."""
     patients = {row.operation_id: row.patient_id or row.operation_id for row in operations}
     extra: set[str] = set()
@@ -92,7 +92,7 @@ def _survey(
         progress(1)
     deidentifier = Deidentifier(Identities(together))
     plan = [
-        _Planned(deidentifier.operation_id(key, source), key, patients[key], last_offset)
+        _ExportedOperation(deidentifier.operation_id(key, source), key, patients[key], last_offset)
         for key, source, last_offset in surveyed
     ]
     plan.sort()  # by the new ids: the archive's order would date the operations
@@ -101,7 +101,7 @@ def _survey(
 
 def _tables(
     archive: Archive,
-    chunk: list[_Planned],
+    chunk: list[_ExportedOperation],
     deidentifier: Deidentifier,
     layout: dict[str, Any],
     extra: tuple[str, ...],
@@ -152,7 +152,7 @@ def _scores(
     archive: Archive,
     sources: Sequence[Table],
     names: list[str],
-    planned: dict[str, _Planned],
+    planned: dict[str, _ExportedOperation],
     deidentifier: Deidentifier,
 ) -> list[dict[str, Any]]:
     with archive.engine.connect() as connection:

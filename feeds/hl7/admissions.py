@@ -7,7 +7,7 @@ from ...schemas.record import DAY, InvalidInput, as_datetime
 from .conversion import Conversion
 from .message import ABSENT, Segment
 from .observations import read_rows
-from .rows import Subject
+from .rows import ObxSubject
 from .times import as_written
 
 _MERGES = frozenset({"A18", "A30", "A34", "A36", "A39", "A40", "A47"})
@@ -37,7 +37,7 @@ def read_admission(conversion: Conversion) -> None:
         named = {segment.name: segment for segment in reversed(segments)}
         patient, visit = named["PID"], named.get("PV1", ABSENT)
         try:
-            subject = Subject(conversion.patient(patient), default_at=at)
+            subject = ObxSubject(conversion.patient(patient), default_at=at)
             read_demographics(conversion, patient, subject, at)
             read_rows(conversion, [segment for segment in segments if segment.name == "OBX"], subject, visit)
             if trigger in _MERGES:
@@ -47,7 +47,7 @@ def read_admission(conversion: Conversion) -> None:
             conversion.skip("PID", why)
 
 
-def read_demographics(conversion: Conversion, patient: Segment, subject: Subject, at: int) -> None:
+def read_demographics(conversion: Conversion, patient: Segment, subject: ObxSubject, at: int) -> None:
     """Sex, and age at that time. The birth date itself goes no further."""
     age = None
     if born := patient.text(7):

@@ -9,7 +9,7 @@ from ...schemas.checks import MAX_CLOCK_LEAD, PRIVATE_ID, check_id, checked
 from ...schemas.outputs import event_id
 from ...schemas.record import DAY, MINUTE, InvalidInput
 from ...schemas.vitals import VitalsSample
-from .message import Message, Segment
+from .message import Hl7Message, Segment
 from .site import Feed
 from .times import read_time
 
@@ -37,7 +37,7 @@ class Unmapped(NamedTuple):
 
 
 class Conversion:
-    def __init__(self, message: Message, feed: Feed, received_at: int) -> None:
+    def __init__(self, message: Hl7Message, feed: Feed, received_at: int) -> None:
         self.message, self.feed, self.received_at = message, feed, received_at
         self.samples: list[VitalsSample] = []
         self.events: dict[str, his.HisEvent] = {}

@@ -6,7 +6,7 @@ from ...schemas.record import InvalidInput
 from .admissions import read_admission
 from .conversion import Conversion
 from .doses import read_doses
-from .message import Message
+from .message import Hl7Message
 from .observations import read_observations
 from .schedule import read_schedule
 from .site import Site
@@ -41,10 +41,10 @@ _NOT_USED_ORDERS = {
 
 def convert(data: bytes, site: Site, received_at: int, peer: str | None = None) -> Conversion:
     """Raises `InvalidInput` only if it is not HL7 at all. Anything else is in the result's `skipped`."""
-    message = Message(data, site.default.encoding)
+    message = Hl7Message(data, site.default.encoding)
     feed = site.feed(message.header, peer)
     if feed.encoding != site.default.encoding:
-        message = Message(data, feed.encoding)
+        message = Hl7Message(data, feed.encoding)
     conversion = Conversion(message, feed, received_at)
     try:
         if len(message.segments) == 1 and any(message.header.fields[_HEADER_FIELDS + 1 :]):
@@ -59,7 +59,7 @@ def convert(data: bytes, site: Site, received_at: int, peer: str | None = None) 
     return conversion
 
 
-def _reader(message: Message) -> Callable[[Conversion], None]:
+def _reader(message: Hl7Message) -> Callable[[Conversion], None]:
     kind, trigger = message.header.text(9).upper(), message.header.text(9, 2).upper()
     if not kind:
         raise InvalidInput("no-type", "MSH-9 does not give the message's type")
@@ -70,7 +70,7 @@ def _reader(message: Message) -> Callable[[Conversion], None]:
     return _READERS[kind]
 
 
-def _check_size(message: Message) -> None:
+def _check_size(message: Hl7Message) -> None:
     if len(message.segments) > MAX_SEGMENTS:
         raise InvalidInput("too-large", f"it has more than {MAX_SEGMENTS:,} segments")
     for segment in message.segments:

@@ -8,7 +8,7 @@ from ...schemas.units import plain_name, standard_lab
 from ..clinical_spellings import ASA_CLASSES, YES_OR_NO
 from ..measures import converted
 from .codes import MDC, MINDRAY
-from .rows import WITHDRAWN, Row
+from .rows import WITHDRAWN, ObxRow
 
 _PATIENT_FIELDS = {"height": "height_cm", "weight": "weight_kg", "age": "age_years"}
 _ONCE_PER_OPERATION = frozenset({*_PATIENT_FIELDS, "asa", "urgency", "has", "measure", "grade", "booking"})
@@ -16,7 +16,7 @@ _ARTERIAL = frozenset({"pco2", "po2", "ph", "sao2", "base_excess", "base_deficit
 _VENOUS = re.compile(r"\b(BLDV|BLDMV|MBLD|122555007)\b|\bvenous", re.IGNORECASE)
 
 
-def read_fact(row: Row) -> None:
+def read_fact(row: ObxRow) -> None:
     subject, kind = row.subject, row.meaning.kind
     at = row.at(date_will_do=kind not in ("pain", "fluid"))
     key = _key(row, at)
@@ -34,7 +34,7 @@ def read_fact(row: Row) -> None:
         raise
 
 
-def _key(row: Row, at: int) -> tuple[object, ...]:
+def _key(row: ObxRow, at: int) -> tuple[object, ...]:
     """What a correction has in common with the row that it corrects."""
     kind, name, obx = row.meaning.kind, row.meaning.name, row.obx
     if row.subject.operation_id and kind in _ONCE_PER_OPERATION:
@@ -48,7 +48,7 @@ def _key(row: Row, at: int) -> tuple[object, ...]:
     return row.conversion.numbered(kind, obx.text(3), obx.text(21) or (obx.raw(4), at))
 
 
-def _body(row: Row) -> his.Body:
+def _body(row: ObxRow) -> his.Body:
     kind, name = row.meaning.kind, row.meaning.name
     if not row.value:
         raise InvalidInput("no-value", "it has no value")
@@ -89,7 +89,7 @@ def _body(row: Row) -> his.Body:
     raise InvalidInput("bad-value", f"{row.value[:40]!r} is not a value of {kind}")
 
 
-def _lab(row: Row) -> his.LabResult:
+def _lab(row: ObxRow) -> his.LabResult:
     name, value = row.meaning.name, row.number()
     if name in _ARTERIAL and _VENOUS.search(f"{row.subject.specimen.raw(4)} {row.subject.order.raw(15)}"):
         raise InvalidInput("venous", f"the specimen is venous, and {name} is used only from arterial blood")

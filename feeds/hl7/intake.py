@@ -17,8 +17,8 @@ from ...streams.kafka.cluster import Cluster
 from ...streams.kafka.wall_clock import wall_clock
 from .conversion import Conversion, Remark
 from .convert import convert
-from .message import ABSENT, Message, Segment, split_messages
-from .mllp import FAULTS, SOURCE, TEST_DATA, Frame, Verdict, acknowledgement
+from .message import ABSENT, Hl7Message, Segment, split_messages
+from .mllp import FAULTS, SOURCE, TEST_DATA, AckCode, Frame, acknowledgement
 from .site import Site
 
 log = logging.getLogger(__name__)
@@ -84,7 +84,7 @@ class Outbox:
             )
 
 
-class _Outcome(NamedTuple):
+class _Handled(NamedTuple):
     header: Segment
     records: list[VitalsSample | HisEvent]
     fault: Remark | None = None
@@ -93,7 +93,7 @@ class _Outcome(NamedTuple):
     refused: bool = False
 
 
-class Intake:
+class MessageIntake:
     def __init__(self, site: Site, outbox: Outbox, *, accept_test_data: bool = False) -> None:
         self._site, self._outbox, self._accept_test_data = site, outbox, accept_test_data
         self.counts: Counter[tuple[str, str]] = Counter()
@@ -126,19 +126,19 @@ class Intake:
                     self._receipts[key] = self._receipts[key][0], wall_clock() + RETRY_WINDOW
         return b"".join(self._reply(outcome, delivered, now) for outcome in outcomes)
 
-    def _reply(self, outcome: _Outcome, delivered: bool, now: int) -> bytes:
-        verdict, text = Verdict.ACCEPTED, outcome.note
+    def _reply(self, outcome: _Handled, delivered: bool, now: int) -> bytes:
+        verdict, text = AckCode.ACCEPTED, outcome.note
         if not delivered and (outcome.records or outcome.fault):
-            verdict, text = Verdict.TRY_AGAIN, "Kafka did not take the message: send it again"
+            verdict, text = AckCode.TRY_AGAIN, "Kafka did not take the message: send it again"
         elif outcome.fault:
-            verdict, text = Verdict.REFUSED if outcome.refused else verdict, _cause(outcome.fault)[1]
+            verdict, text = AckCode.REFUSED if outcome.refused else verdict, _cause(outcome.fault)[1]
         self.counts["messages", verdict.name.lower()] += 1
         noise = outcome.header is ABSENT and outcome.fault and outcome.fault.reason == "unframed"
         if noise or outcome.header.text(9) == "ACK":  # an answer would be taken for the next message's
             return b""
         return acknowledgement(outcome.header, verdict, text, str(next(self._control_ids)), now)
 
-    def _outcome(self, frame: Frame, peer: str, now: int) -> _Outcome:
+    def _outcome(self, frame: Frame, peer: str, now: int) -> _Handled:
         try:
             if frame.fault:
                 raise InvalidInput(frame.fault, FAULTS[frame.fault])
@@ -148,11 +148,11 @@ class Intake:
         except Exception as error:
             why = error if isinstance(error, InvalidInput) else _our_fault()
             self.counts["bad_frames", why.reason] += 1
-            return _Outcome(_header(frame), [], Remark("the frame", why.reason, why.message), refused=True)
+            return _Handled(_header(frame), [], Remark("the frame", why.reason, why.message), refused=True)
         header = conversion.message.header
         if conversion.is_test and not self._accept_test_data:
             self.counts["skipped", "test-data"] += 1
-            return _Outcome(header, [], note=TEST_DATA)
+            return _Handled(header, [], note=TEST_DATA)
         self.counts.update(("skipped", remark.reason) for remark in conversion.skipped)
         self.counts.update(("cautions", remark.reason) for remark in conversion.cautions)
         records = conversion.records
@@ -160,7 +160,7 @@ class Intake:
         fresh = [record for record in records if not (_is_cuff(record) and record in self._cuffs)]
         if resent := len(records) - len(fresh):
             self.counts["skipped", "cuff-resent"] += resent
-        return _Outcome(header, fresh, next(iter(conversion.faults), None), refused=not records)
+        return _Handled(header, fresh, next(iter(conversion.faults), None), refused=not records)
 
     def _convert(self, message: bytes, key: int, peer: str, now: int) -> Conversion:
         first, expires = self._receipts.get(key, (now, 0))
@@ -198,6 +198,6 @@ def _cause(fault: Remark) -> tuple[str, str]:
 
 def _header(frame: Frame) -> Segment:
     try:
-        return Message(frame.data[:4096]).header
+        return Hl7Message(frame.data[:4096]).header
     except InvalidInput:
         return ABSENT

@@ -15,7 +15,7 @@ from prometheus_client.registry import Collector
 
 from ...schemas.record import InvalidInput
 from ...streams.kafka.cluster import Cluster
-from .intake import Intake, Outbox
+from .intake import MessageIntake, Outbox
 from .mllp import MAX_FRAME_BYTES, Deframer
 from .site import Network, Site
 
@@ -71,7 +71,7 @@ class Listener(Collector):
     def __init__(self, cluster: Cluster, site: Site, settings: ListenerSettings) -> None:
         self.settings, self.port = settings, settings.port
         self._outbox = Outbox(cluster, settings.kafka_timeout_s)
-        self._intake = Intake(site, self._outbox, accept_test_data=settings.accept_test_data)
+        self._intake = MessageIntake(site, self._outbox, accept_test_data=settings.accept_test_data)
         self.counts = self._intake.counts
         self._connections: set[asyncio.Task[None]] = set()
 

@@ -77,7 +77,7 @@ class Segment:
 ABSENT = Segment([""])
 
 
-class Message:
+class Hl7Message:
     __slots__ = ("header", "segments")
 
     def __init__(self, data: bytes, encoding: str = "utf-8") -> None:

@@ -89,7 +89,7 @@ def framed(message: bytes) -> bytes:
     return START + message + END
 
 
-class Verdict(Enum):
+class AckCode(Enum):
     """MSA-1 in original mode and in enhanced mode, then ERR-3."""
 
     ACCEPTED = "AA", "CA", ""
@@ -98,7 +98,7 @@ class Verdict(Enum):
     TRY_AGAIN = "AR", "CE", "207^Application internal error^HL70357"
 
 
-def acknowledgement(header: Segment, verdict: Verdict, text: str, control_id: str, now: int) -> bytes:
+def acknowledgement(header: Segment, verdict: AckCode, text: str, control_id: str, now: int) -> bytes:
     """A sender that asks for an accept acknowledgement in MSH-15 gets enhanced mode's code."""
     original, enhanced, error = verdict.value
     code = enhanced if header.text(15) in ("AL", "SU", "ER") else original

@@ -8,7 +8,7 @@ from .codes import CUFF_OR_LINE, Meaning
 from .conversion import Conversion, Unmapped
 from .facts import read_fact
 from .message import ABSENT, Segment
-from .rows import WITHDRAWN, Row, Subject
+from .rows import WITHDRAWN, ObxRow, ObxSubject
 from .values import value_text
 from .vitals import Readings
 
@@ -28,7 +28,7 @@ _VITAL = ("channel", "nibp", "art")
 
 
 @dataclass
-class _Group:
+class _OrderGroup:
     """One OBR and its rows."""
 
     patient: Segment = ABSENT
@@ -42,16 +42,16 @@ def read_observations(conversion: Conversion) -> None:
     """An ORU, which may hold several patients."""
     for group in _groups(conversion.message.segments):
         try:
-            subject = Subject(conversion.patient(group.patient), None, group.order, group.specimen)
+            subject = ObxSubject(conversion.patient(group.patient), None, group.order, group.specimen)
         except InvalidInput as why:
             conversion.skip("PID", why)
         else:
             read_rows(conversion, group.rows, subject, group.visit)
 
 
-def _groups(segments: list[Segment]) -> Iterator[_Group]:
+def _groups(segments: list[Segment]) -> Iterator[_OrderGroup]:
     """A specimen follows its rows in an ORU, but comes before its orders in most kinds of OUL."""
-    group, specimen_first = _Group(), False
+    group, specimen_first = _OrderGroup(), False
     for segment in segments:
         name = segment.name
         specimen_first |= name == "SPM" and group.order is ABSENT
@@ -63,20 +63,20 @@ def _groups(segments: list[Segment]) -> Iterator[_Group]:
             if group.rows:
                 yield group
             if name == "PID":
-                group = _Group(segment)
+                group = _OrderGroup(segment)
             elif name == "PV1":
-                group = _Group(group.patient, segment)
+                group = _OrderGroup(group.patient, segment)
             elif name == "SPM":
-                group = _Group(group.patient, group.visit, specimen=segment)
+                group = _OrderGroup(group.patient, group.visit, specimen=segment)
             else:
-                group = _Group(
+                group = _OrderGroup(
                     group.patient, group.visit, segment, group.specimen if specimen_first else ABSENT
                 )
     if group.rows:
         yield group
 
 
-def read_rows(conversion: Conversion, rows: list[Segment], subject: Subject, visit: Segment) -> None:
+def read_rows(conversion: Conversion, rows: list[Segment], subject: ObxSubject, visit: Segment) -> None:
     feed, header = conversion.feed, conversion.message.header
     sender = header.raw(3).lower()
     mindray = "mindray" in sender + subject.order.raw(4).lower() or not (sender or subject.order.raw(4))
@@ -99,7 +99,7 @@ def read_rows(conversion: Conversion, rows: list[Segment], subject: Subject, vis
             if from_specimen and meaning.name == "spo2" and obx.text(3) == "2708-6":
                 meaning = Meaning("lab", "sao2")  # the same code, but from a blood gas
             time = obx.text(14) or _container_time(obx, container_times) or subject.time
-            row = Row(conversion, subject, obx, meaning, value, time)
+            row = ObxRow(conversion, subject, obx, meaning, value, time)
             _check_standing(row)
             if meaning.kind in _VITAL:
                 readings.take(row)
@@ -130,7 +130,7 @@ def _why_unused(conversion: Conversion, obx: Segment, value: str, meaning: Meani
     return InvalidInput("unmapped", "the code is not built in or in the site file")
 
 
-def _check_standing(row: Row) -> None:
+def _check_standing(row: ObxRow) -> None:
     if row.obx.raw(8):
         for flag, *_ in row.obx.repeats(8, 1):
             if verdict := _FLAGS.get(flag.upper()):

@@ -10,7 +10,7 @@ from .values import number, unit_text
 WITHDRAWN = ("D", "W")
 
 
-class Subject(NamedTuple):
+class ObxSubject(NamedTuple):
     """What the rows are about."""
 
     patient_id: str | None
@@ -26,9 +26,9 @@ class Subject(NamedTuple):
         return self.order.text(7).lstrip("0") or self.specimen.text(17)
 
 
-class Row(NamedTuple):
+class ObxRow(NamedTuple):
     conversion: Conversion
-    subject: Subject
+    subject: ObxSubject
     obx: Segment
     meaning: Meaning
     value: str

@@ -12,8 +12,8 @@ from .admissions import read_demographics
 from .conversion import Conversion, Unmapped
 from .message import ABSENT, NULL, Segment
 from .observations import read_rows
-from .rows import WITHDRAWN, Subject
-from .site import Procedure
+from .rows import WITHDRAWN, ObxSubject
+from .site import ProcedureTraits
 
 _BOOKS = ("S12", "S13")
 _CANCELS = ("S15", "S17", "S26")
@@ -37,7 +37,7 @@ def read_schedule(conversion: Conversion) -> None:
     patients = {conversion.patient(segment) for segment in message.every("PID")}
     if len(patients) > 1:
         raise InvalidInput("several-patients", "one case names several patients")
-    subject = Subject(next(iter(patients), None), check_id("the case id", operation_id))
+    subject = ObxSubject(next(iter(patients), None), check_id("the case id", operation_id))
     if trigger in (*_CANCELS, _ABANDONS) or plain_name(case.text(25)) in _CANCELLED:
         # A cancellation takes the booking's place, so that booking the case again undoes it.
         key = ("abandoned",) if trigger == _ABANDONS else _BOOKING
@@ -54,7 +54,7 @@ def read_schedule(conversion: Conversion) -> None:
     at = at or conversion.send_time()
     if (service := message.first("AIS")) is not ABSENT or trigger in _BOOKS:
         code = service.text(3) or service.text(3, 2)
-        known = asdict(feed.procedures.get(code, Procedure()))
+        known = asdict(feed.procedures.get(code, ProcedureTraits()))
         booking = his.Booking(code or None, location=theatre, scheduled_at=scheduled_at, **known)
         conversion.add(booking, _BOOKING, at, *subject[:2])
     read_demographics(conversion, message.first("PID"), subject, at)
@@ -84,7 +84,7 @@ def _scheduled_at(conversion: Conversion) -> int | None:
 
 
 def _milestone(
-    conversion: Conversion, obx: Segment, subject: Subject, theatre: str | None, bay: str | None
+    conversion: Conversion, obx: Segment, subject: ObxSubject, theatre: str | None, bay: str | None
 ) -> bool:
     """Takes the row if it is a tracking event, and says whether it was."""
     code, label, steps = obx.text(3), obx.text(3, 2), conversion.feed.steps

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from ...schemas.record import InvalidInput
 from ..stream import Timed, paced
-from .message import Message
-from .mllp import END, TEST_DATA, Verdict, framed
+from .message import Hl7Message
+from .mllp import END, TEST_DATA, AckCode, framed
 from .simulated_messages import Speaker
 
 ANSWER_TIMEOUT_S = 120
@@ -17,7 +17,7 @@ RETRIES = 12
 
 
 class Answer(NamedTuple):
-    verdict: Verdict
+    verdict: AckCode
     text: str
 
 
@@ -45,20 +45,20 @@ class Sender:
             await asyncio.sleep(min(attempt, 1))
             self._writer.write(b"".join(framed(messages[index]) for index in waiting))
             answers |= {index: await self._answer() for index in waiting}
-            if not (waiting := [index for index in waiting if answers[index].verdict is Verdict.TRY_AGAIN]):
+            if not (waiting := [index for index in waiting if answers[index].verdict is AckCode.TRY_AGAIN]):
                 break
         return list(answers.values())
 
     async def _answer(self) -> Answer:
         try:
             async with asyncio.timeout(ANSWER_TIMEOUT_S):
-                reply = Message(await self._reader.readuntil(END))
+                reply = Hl7Message(await self._reader.readuntil(END))
         except (asyncio.IncompleteReadError, ConnectionError, TimeoutError):
             raise OSError(
                 "the listener did not answer: does it want TLS, or not allow this address?"
             ) from None
         code = reply.first("MSA").text(1)
-        verdict = next((verdict for verdict in Verdict if code in verdict.value[:2]), Verdict.REFUSED)
+        verdict = next((verdict for verdict in AckCode if code in verdict.value[:2]), AckCode.REFUSED)
         text = reply.first("ERR").text(8) or reply.first("MSA").text(3)
         if text == TEST_DATA:
             raise InvalidInput(
@@ -71,7 +71,7 @@ class Sender:
         speaker, sent = Speaker(), 0
         async for batch in paced(stream, speed, origin):
             for answer in await self.send([speaker.message(record) for _, record in batch]):
-                if answer.verdict is not Verdict.ACCEPTED:
+                if answer.verdict is not AckCode.ACCEPTED:
                     raise InvalidInput("refused", f"the listener refused a message: {answer.text}")
             sent += len(batch)
         return sent

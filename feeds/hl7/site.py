@@ -25,7 +25,7 @@ class LocalCode(Struct, forbid_unknown_fields=True):
     unit: str = ""
 
 
-class Procedure(Struct, forbid_unknown_fields=True):
+class ProcedureTraits(Struct, forbid_unknown_fields=True):
     classes: tuple[str, ...] = ()
     magnitude: Literal["minor", "intermediate", "major", "complex"] | None = None
     approach: str | None = None
@@ -51,7 +51,7 @@ class Feed(Struct, dict=True, forbid_unknown_fields=True):
     devices: dict[str, str] = {}
     milestones: dict[str, str] = {}
     drugs: dict[str, str] = {}
-    procedures: dict[str, Procedure] = {}
+    procedures: dict[str, ProcedureTraits] = {}
 
     def __post_init__(self) -> None:
         try:

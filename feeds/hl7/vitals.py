@@ -9,25 +9,25 @@ from ...schemas.vitals import CHANNELS, VitalsSample
 from ..measures import converted
 from .codes import CUFF_PULSE
 from .conversion import Conversion
-from .rows import Row
+from .rows import ObxRow
 
 _CUFF, _LINE = CHANNELS[:3], CHANNELS[3:6]
 
 
-class _Reading(NamedTuple):
+class _ChannelValue(NamedTuple):
     value: float
-    row: Row
+    row: ObxRow
 
 
 class Readings:
     def __init__(self, conversion: Conversion) -> None:
         self._conversion = conversion
-        self._by_time: dict[int, dict[str, _Reading]] = {}
+        self._by_time: dict[int, dict[str, _ChannelValue]] = {}
 
     def __bool__(self) -> bool:
         return bool(self._by_time)
 
-    def take(self, row: Row) -> None:
+    def take(self, row: ObxRow) -> None:
         if row.meaning.kind == "channel":
             values = {channel_name(row.meaning.name): row.number()}
         else:  # 140/90, or 140/90 (107)
@@ -41,7 +41,7 @@ class Readings:
             raise InvalidInput("no-value", f"{row.value} stands for no reading")
         unit, at = row.unit, row.at()
         for name, value in values.items():
-            reading = _Reading(converted(name, value, unit), row)
+            reading = _ChannelValue(converted(name, value, unit), row)
             channels = self._by_time.setdefault(at, {})
             if rival := channels.get(name):
                 reading, loser = sorted((rival, reading), key=lambda each: self._preference(name, each))
@@ -49,7 +49,7 @@ class Readings:
                 self._conversion.skip(loser.row.where, InvalidInput("second-source", second))
             channels[name] = reading
 
-    def _preference(self, name: str, reading: _Reading) -> tuple[bool, int, int]:
+    def _preference(self, name: str, reading: _ChannelValue) -> tuple[bool, int, int]:
         prefer, path = self._conversion.feed.prefer, reading.row.obx.raw(4) + "."
         place = next((n for n, start in enumerate(prefer) if path.startswith(start + ".")), len(prefer))
         return _fault(name, reading.value) is not None, place, reading.row.meaning.rank
@@ -78,7 +78,7 @@ class Readings:
             nowhere = "no patient or bed is named: give the device or its feed a location in the site file"
             conversion.caution("PV1-3", "no-location", nowhere)
 
-    def _plausible(self, channels: dict[str, _Reading]) -> dict[str, Any]:
+    def _plausible(self, channels: dict[str, _ChannelValue]) -> dict[str, Any]:
         faults = {name: fault for name, (value, _) in channels.items() if (fault := _fault(name, value))}
         # A pressure is one measurement: an aborted cuff cycle or a flushed line spoils all three numbers.
         for names in (_CUFF, _LINE):

@@ -23,7 +23,7 @@ from ..recording import Recording
 from ..tabular import Fault
 from ..tabular.spreadsheet import as_text
 
-Place = tuple[str, int]
+FileRow = tuple[str, int]
 """A file and a row."""
 
 KEPT_REJECTIONS = 1_000
@@ -83,7 +83,7 @@ class Draft:
         self.events: list[his.HisEvent] = []
         self._alike: Counter[tuple[object, ...]] = Counter()
 
-    def add(self, body: his.Body, at: int, place: Place, recorded_at: int | None = None) -> None:
+    def add(self, body: his.Body, at: int, place: FileRow, recorded_at: int | None = None) -> None:
         # The id does not depend on the row's place, so a file that is sorted otherwise gives the same facts.
         what = type(body).__name__, _subject(body), at
         identity = event_id(self.operation_id, *what, self._alike[what])
@@ -103,7 +103,7 @@ class Draft:
             self._alike[what] += 1
             self.events.append(event)
 
-    def add_patient(self, measures: Mapping[str, float], sex: his.Sex, at: int, place: Place) -> None:
+    def add_patient(self, measures: Mapping[str, float], sex: his.Sex, at: int, place: FileRow) -> None:
         """`measures` are fields of `PatientFacts`, NaN if unknown."""
         fields: dict[str, Any] = {}
         for name, value in measures.items():
@@ -115,12 +115,12 @@ class Draft:
         if (facts := his.PatientFacts(sex=sex, **fields)) != his.PatientFacts():
             self.add(facts, at, place)
 
-    def add_discharge(self, at: int, place: Place, *, died: bool) -> None:
+    def add_discharge(self, at: int, place: FileRow, *, died: bool) -> None:
         self.add(his.Discharge(alive=not died), at, place)
         if died:
             self.add(his.Death(in_hospital=True), at, place)
 
-    def reject(self, place: Place, cause: str) -> None:
+    def reject(self, place: FileRow, cause: str) -> None:
         self.intake.reject(Fault(*place, cause))
 
     def recording(self, readings: Iterable[tuple[str, ArrayLike, ArrayLike]] = ()) -> Recording:

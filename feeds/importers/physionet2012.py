@@ -17,7 +17,7 @@ from ...schemas import his
 from ...schemas.record import DAY, HOUR, MINUTE, InvalidInput, instant
 from ..recording import Recording
 from ..tabular import Fault, read_table
-from .intake import Draft, Intake, Place
+from .intake import Draft, FileRow, Intake
 
 EPOCH = instant(datetime(2005, 1, 1, tzinfo=UTC))
 """The records have no dates. A stay starts as many hours after this as its id's last five digits say."""
@@ -46,17 +46,17 @@ _RECORD_NAME = re.compile(r"\d+\.txt", re.IGNORECASE)
 _MAX_RECORD_BYTES = 2**20
 
 
-class _Outcome(NamedTuple):
+class _StayOutcome(NamedTuple):
     stay_days: float
     survival_days: float
     died: float
-    place: Place
+    place: FileRow
 
 
 def read_physionet2012(paths: Iterable[Path], intake: Intake) -> Iterator[Recording]:
     """`paths` are the sets (as archives, folders or single records) and their `Outcomes` files."""
     records: dict[int, tuple[str, bytes]] = {}
-    outcomes: dict[int, _Outcome] = {}
+    outcomes: dict[int, _StayOutcome] = {}
     for path in paths:
         for file in sorted(path.rglob("*")) if path.is_dir() else [path]:
             if file.name.lower().startswith("outcomes"):
@@ -98,16 +98,18 @@ def _records(file: Path) -> Iterator[tuple[str, bytes]]:
         raise InvalidInput("bad-file", f"{file} is damaged or cut short: {error}") from None
 
 
-def _outcomes(file: Path, intake: Intake) -> dict[int, _Outcome]:
+def _outcomes(file: Path, intake: Intake) -> dict[int, _StayOutcome]:
     names = "RecordID", "Length_of_stay", "Survival", "In-hospital_death"
     table = read_table(file, names)
     columns = [*map(table.numbers, names[:-1]), table.flags(names[-1])]
     intake.reject(*table.skipped, *(fault for column in columns for fault in column.faults))
     rows = zip(table.rows.tolist(), *(column.values.tolist() for column in columns), strict=True)
-    return {int(key): _Outcome(a, b, c, (table.file, row)) for row, key, a, b, c in rows if key == key}
+    return {int(key): _StayOutcome(a, b, c, (table.file, row)) for row, key, a, b, c in rows if key == key}
 
 
-def _stay(record_id: int, file: str, content: bytes, outcome: _Outcome | None, intake: Intake) -> Recording:
+def _stay(
+    record_id: int, file: str, content: bytes, outcome: _StayOutcome | None, intake: Intake
+) -> Recording:
     start, name = EPOCH + record_id % 100_000 * HOUR, f"physionet-{record_id}"
     draft = Draft(intake, name, name)
     described: dict[str, tuple[float, int]] = {}
@@ -155,7 +157,7 @@ def _stay(record_id: int, file: str, content: bytes, outcome: _Outcome | None, i
     return draft.recording(readings)
 
 
-def _follow_up(draft: Draft, start: int, outcome: _Outcome) -> None:
+def _follow_up(draft: Draft, start: int, outcome: _StayOutcome) -> None:
     """Labels only: whatever the days say, they come after the last score."""
     stay_days, survival_days, died, place = outcome
     if died != died:

@@ -18,7 +18,7 @@ from ..measures import in_standard_unit
 from ..recording import Recording
 from ..tabular import Fault
 from .intake import Draft, Intake
-from .vitaldb import CASE_TABLE, Case, draft_case, read_cases, recording_start
+from .vitaldb import CASE_TABLE, ClinicalRow, draft_case, read_cases, recording_start
 
 TRACKS = {
     "nibp_sys": ("NIBP_SBP", "NIBP_SYS"),
@@ -69,7 +69,7 @@ def read_vital(paths: Iterable[Path], intake: Intake) -> Iterator[Recording]:
             intake.reject(Fault(str(file), 0, error.message))
 
 
-def _recording(file: Path, cases: dict[int, Case], intake: Intake) -> Recording:
+def _recording(file: Path, cases: dict[int, ClinicalRow], intake: Intake) -> Recording:
     case_id = int(file.stem) if file.stem.isdecimal() else -1
     if cases and case_id not in cases:
         raise InvalidInput("bad-file", "the file's name is not a caseid of the case table")

@@ -11,7 +11,7 @@ from ...schemas.record import DAY, HOUR, MINUTE, SECOND, InvalidInput, instant
 from ..recording import Recording
 from ..tabular import Dialect, read_table
 from ..tabular.cells import number_readings
-from .intake import Draft, Intake, Place
+from .intake import Draft, FileRow, Intake
 
 EPOCH = instant(datetime(2016, 8, 1, tzinfo=UTC))
 """The table has no dates. A case's recording starts as many hours after this as its id says."""
@@ -49,10 +49,10 @@ _TEXTS = (
 )  # fmt: skip
 
 
-class Case(NamedTuple):
+class ClinicalRow(NamedTuple):
     numbers: dict[str, float]
     texts: dict[str, str | None]
-    place: Place
+    place: FileRow
 
 
 def read_vitaldb(paths: Iterable[Path], intake: Intake) -> Iterator[Recording]:
@@ -61,8 +61,8 @@ def read_vitaldb(paths: Iterable[Path], intake: Intake) -> Iterator[Recording]:
         yield draft_case(case_id, case, intake).recording()
 
 
-def read_cases(paths: Iterable[Path], intake: Intake) -> dict[int, Case]:
-    cases: dict[int, Case] = {}
+def read_cases(paths: Iterable[Path], intake: Intake) -> dict[int, ClinicalRow]:
+    cases: dict[int, ClinicalRow] = {}
     for path in paths:
         file = path / CASE_TABLE if path.is_dir() else path
         if not file.is_file():
@@ -74,7 +74,7 @@ def read_cases(paths: Iterable[Path], intake: Intake) -> dict[int, Case]:
         texts = zip(*map(table.texts, _TEXTS), strict=True)
         for index, (values, words) in enumerate(zip(numbers, texts, strict=True)):
             place = table.file, int(table.rows[index])
-            case = Case(
+            case = ClinicalRow(
                 dict(zip(_NUMBERS, values, strict=True)), dict(zip(_TEXTS, words, strict=True)), place
             )
             if not (values[0] >= 0 and values[1] > 0):
@@ -88,7 +88,7 @@ def recording_start(case_id: int) -> int:
     return EPOCH + case_id * HOUR
 
 
-def draft_case(case_id: int, case: Case, intake: Intake) -> Draft:
+def draft_case(case_id: int, case: ClinicalRow, intake: Intake) -> Draft:
     subject = case.texts["subjectid"]
     draft = Draft(intake, f"vitaldb-{case_id}", subject and f"vitaldb-{subject}")
     start = recording_start(case_id)
@@ -99,7 +99,7 @@ def draft_case(case_id: int, case: Case, intake: Intake) -> Draft:
     return draft
 
 
-def _milestones(draft: Draft, case: Case, start: int) -> tuple[int, int]:
+def _milestones(draft: Draft, case: ClinicalRow, start: int) -> tuple[int, int]:
     columns = {
         his.Step.INDUCTION: "anestart", his.Step.INCISION: "opstart",
         his.Step.CLOSURE: "opend", his.Step.AWAKE: "aneend",
@@ -117,7 +117,7 @@ def _milestones(draft: Draft, case: Case, start: int) -> tuple[int, int]:
     return min(times), max(times)
 
 
-def _before(draft: Draft, case: Case, at: int) -> None:
+def _before(draft: Draft, case: ClinicalRow, at: int) -> None:
     numbers, texts, place = case
     written = texts["age"]
     age = 90 if written == ">89" else number_readings(written or "").get(".", nan)
@@ -148,7 +148,7 @@ def _before(draft: Draft, case: Case, at: int) -> None:
             draft.add(his.LabResult(analyte, value, unit), at, place)
 
 
-def _totals(draft: Draft, case: Case, at: int) -> None:
+def _totals(draft: Draft, case: ClinicalRow, at: int) -> None:
     """Nobody knew them before the end, so no earlier score may."""
     totals = {
         name.removeprefix("intraop_"): value for name, value in case.numbers.items() if not isnan(value)
@@ -163,7 +163,7 @@ def _totals(draft: Draft, case: Case, at: int) -> None:
         draft.add(his.Assessment(measures=units), at, case.place)
 
 
-def _follow_up(draft: Draft, case: Case, start: int, left: int) -> None:
+def _follow_up(draft: Draft, case: ClinicalRow, start: int, left: int) -> None:
     discharge_s, icu_days, died = (case.numbers[name] for name in ("dis", "icu_days", "death_inhosp"))
     # `dis` is the midnight that began the day of discharge, so it can precede the operation.
     discharged = left + MINUTE if isnan(discharge_s) else start + round(discharge_s * SECOND)

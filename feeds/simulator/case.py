@@ -56,7 +56,7 @@ class Timetable(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Case:
+class SimulatedCase:
     procedure: Procedure
     timetable: Timetable
     regional: bool
@@ -95,7 +95,7 @@ def draw_plan(rng: Generator, minutes: float | None) -> tuple[Procedure, Timetab
     return procedure, Timetable(*map(float, (*theatre, in_recovery, in_recovery + rng.uniform(40, 60))))
 
 
-def draw_case(rng: Generator, procedure: Procedure, timetable: Timetable) -> Case:
+def draw_case(rng: Generator, procedure: Procedure, timetable: Timetable) -> SimulatedCase:
     magnitude = MAGNITUDES.index(procedure.magnitude)
     age = int(np.clip(rng.normal(52 + 3 * magnitude, 16), 18, 95))
     female = rng.random() < 0.5 or procedure.kind in ("breast", "gynaecological")
@@ -114,7 +114,7 @@ def draw_case(rng: Generator, procedure: Procedure, timetable: Timetable) -> Cas
         "albumin": round(rng.normal(41, 3) - 2.5 * frailty),
     }
     urgencies = Urgency.ELECTIVE, Urgency.EXPEDITED, Urgency.URGENT, Urgency.IMMEDIATE
-    return Case(
+    return SimulatedCase(
         procedure,
         timetable,
         regional=rng.random() < procedure.regional_share,

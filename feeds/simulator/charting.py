@@ -8,7 +8,7 @@ from numpy.random import Generator
 from ...schemas import his
 from ...schemas.record import MINUTE, SECOND
 from ...schemas.units import ANALYTES
-from .case import Case
+from .case import SimulatedCase
 from .physiology import Charted
 
 BOOKED_BEFORE_MIN = 120
@@ -29,7 +29,7 @@ class Slot:
         return self.in_room_at + round(minute * 60) * SECOND
 
 
-def before_the_operation(rng: Generator, case: Case, slot: Slot) -> list[Charted]:
+def before_the_operation(rng: Generator, case: SimulatedCase, slot: Slot) -> list[Charted]:
     procedure = case.procedure
     booking = his.Booking(
         procedure.name,
@@ -53,7 +53,7 @@ def before_the_operation(rng: Generator, case: Case, slot: Slot) -> list[Charted
     ]
 
 
-def milestones(case: Case, slot: Slot) -> list[Charted]:
+def milestones(case: SimulatedCase, slot: Slot) -> list[Charted]:
     steps = {his.Step[name.upper()]: minute for name, minute in case.timetable._asdict().items()}
     places = {his.Step.IN_ROOM: slot.theatre, his.Step.IN_RECOVERY: slot.bay}
     return [

@@ -4,7 +4,7 @@ import numpy as np
 from numpy.random import Generator
 
 from ...models.inputs import Floats
-from .case import Case
+from .case import SimulatedCase
 from .physiology import Physiology
 
 CUFF_EVERY_MIN = 3
@@ -14,7 +14,7 @@ _LINE = ("art_sys", "art_dia", "art_mean")
 
 
 def draw_readings(
-    rng: Generator, case: Case, body: Physiology, period_s: float, dropout_share: float
+    rng: Generator, case: SimulatedCase, body: Physiology, period_s: float, dropout_share: float
 ) -> tuple[Floats, dict[str, Floats]]:
     """The minute of each sample, and each channel's value then."""
     when = case.timetable

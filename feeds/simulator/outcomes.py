@@ -5,14 +5,14 @@ from math import exp, log1p
 from numpy.random import Generator
 
 from ...schemas import his
-from .case import Case
+from .case import SimulatedCase
 from .physiology import Charted, Physiology
 
 IN_HOSPITAL_SHARE = 0.7
 _DAY_MIN = 1_440
 
 
-def true_risks(case: Case, body: Physiology) -> dict[str, float]:
+def true_risks(case: SimulatedCase, body: Physiology) -> dict[str, float]:
     """By outcome. They are far more common than in life, so that a few thousand operations train a model."""
     pain = (
         -2.6
@@ -42,14 +42,14 @@ def true_risks(case: Case, body: Physiology) -> dict[str, float]:
     }
 
 
-def draw_pain_scores(rng: Generator, case: Case, risk: float) -> list[Charted]:
+def draw_pain_scores(rng: Generator, case: SimulatedCase, risk: float) -> list[Charted]:
     """The worst comes within 30 minutes of waking."""
     worst = int(rng.integers(4, 10) if rng.random() < risk else rng.integers(0, 4))
     scores = {12: max(worst - int(rng.integers(0, 3)), 0), 24: worst, 40: worst // 2}
     return [Charted(case.timetable.awake + after, his.PainScore(score)) for after, score in scores.items()]
 
 
-def draw_follow_up(rng: Generator, case: Case, risks: dict[str, float]) -> list[Charted]:
+def draw_follow_up(rng: Generator, case: SimulatedCase, risks: dict[str, float]) -> list[Charted]:
     left = case.timetable.out_of_recovery
     icu_hours = round(rng.uniform(26, 120)) if rng.random() < risks["icu-stay"] else 0
     ward_days = min((0.3 + 2 * case.magnitude) * rng.lognormal(0, 0.4), 20)

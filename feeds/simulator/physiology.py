@@ -9,7 +9,7 @@ from numpy.random import Generator
 from ...models.inputs import Floats
 from ...schemas import his
 from ...schemas.units import MORPHINE_EQUIVALENTS
-from .case import Case
+from .case import SimulatedCase
 
 STEP_MIN = 0.25
 HYPOTENSION_MMHG = 65
@@ -37,7 +37,7 @@ class Physiology:
     blood_loss_ml: float
 
 
-def draw_physiology(rng: Generator, case: Case) -> Physiology:
+def draw_physiology(rng: Generator, case: SimulatedCase) -> Physiology:
     when = case.timetable
     t = np.arange(0, when.out_of_recovery + STEP_MIN, STEP_MIN, dtype=np.float64)
     depth = _ramp(t, when.induction, 3) - _ramp(t, when.closure, when.awake - when.closure)
@@ -93,7 +93,7 @@ def draw_physiology(rng: Generator, case: Case) -> Physiology:
     )
 
 
-def _opioids(rng: Generator, case: Case) -> list[tuple[float, his.DrugDose]]:
+def _opioids(rng: Generator, case: SimulatedCase) -> list[tuple[float, his.DrugDose]]:
     """Anaesthetists differ in how much they give, which is what lets a model see the drug's effect."""
     when, generosity = case.timetable, rng.lognormal(0, 0.45) * (0.4 if case.regional else 1)
     top_ups = rng.poisson(generosity * (when.closure - when.incision) / 45)
@@ -109,7 +109,7 @@ def _opioids(rng: Generator, case: Case) -> list[tuple[float, his.DrugDose]]:
     return doses
 
 
-def _fluids(case: Case, t: Floats, lost: Floats) -> list[Charted]:
+def _fluids(case: SimulatedCase, t: Floats, lost: Floats) -> list[Charted]:
     when = case.timetable
     counts = [*np.arange(when.incision + 30, when.closure, 30).tolist(), when.closure]
     totals = np.interp(counts, t, lost).round(-1)

@@ -10,14 +10,14 @@ from msgspec import Struct
 from ...schemas.units import plain_name
 from ..clinical_spellings import YES_OR_NO
 
-Mark = Literal[".", ","]
+DecimalMark = Literal[".", ","]
 DateOrder = Literal["day-first", "month-first"]
 
 MISSING = frozenset({"na", "n/a", "#n/a", "nan", "null", "\\n", "-", "\N{EN DASH}", "."})
 """In any letter case. `None` is not among them: it is a grade in many clinical tables."""
 FLAGS = {word: float(yes) for word, yes in YES_OR_NO.items()} | {"1.0": 1, "1,0": 1, "0.0": 0, "0,0": 0}
 
-_NUMBERS: dict[Mark, re.Pattern[str]] = {
+_NUMBERS: dict[DecimalMark, re.Pattern[str]] = {
     ".": re.compile(r"[+-]?(?:[1-9]\d{0,2}(?:[, ']\d{3})+|\d+|(?=\.\d))(?:\.\d*)?(?:[eE][+-]?\d+)?"),
     ",": re.compile(r"[+-]?(?:[1-9]\d{0,2}(?:[. ']\d{3})+|\d+|(?=,\d))(?:,\d*)?(?:[eE][+-]?\d+)?"),
 }
@@ -29,7 +29,7 @@ class Dialect(Struct, frozen=True, forbid_unknown_fields=True):
 
     encoding: str = "utf-8-sig"
     sheet: str | None = None
-    decimal: Mark | None = None
+    decimal: DecimalMark | None = None
     dates: DateOrder | None = None
     missing: tuple[str, ...] = ()
     """More words or codes that mean no value, such as `Not Specified` or `-1`."""
@@ -40,7 +40,7 @@ def name_key(name: str) -> str:
     return plain_name(unicodedata.normalize("NFKC", name)).replace("_", "")
 
 
-def number_readings(cell: str) -> dict[Mark, float]:
+def number_readings(cell: str) -> dict[DecimalMark, float]:
     """What the cell means under each decimal mark that makes it a number."""
     cell = unicodedata.normalize("NFKC", cell) if cell.isascii() or not set(cell) & set("²³¹") else ""
     cell = cell.replace("\N{MINUS SIGN}", "-").replace("\N{RIGHT SINGLE QUOTATION MARK}", "'")

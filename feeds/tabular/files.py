@@ -28,7 +28,7 @@ _BLOCK_ROWS = 32_000
 _BLOCK_CELLS = 200_000
 _TOTAL = re.compile(r"(grand )?(totals?|sum):?", re.IGNORECASE)
 
-Row = Sequence[str]
+TextRow = Sequence[str]
 
 
 def read_table(path: Path, expected: Iterable[str], dialect: Dialect | None = None) -> Table:
@@ -74,7 +74,7 @@ def _read_workbook(path: Path, keys: dict[str, str], dialect: Dialect) -> Table:
     return _table(str(path), iter(sheets[best[0]]), keys, dialect)
 
 
-def _sheet_rows(cells: list[list[Any]]) -> list[Row]:
+def _sheet_rows(cells: list[list[Any]]) -> list[TextRow]:
     # A workbook does not tell midnight from a bare date, so the rest of the column does.
     timed = [any(isinstance(cell, datetime) for cell in column) for column in zip(*cells, strict=True)]
 
@@ -100,7 +100,7 @@ def _read_text(path: Path, keys: dict[str, str], dialect: Dialect) -> Table:
     return table
 
 
-def _records(path: Path, lines: Iterable[str], separator: str) -> Iterator[Row]:
+def _records(path: Path, lines: Iterable[str], separator: str) -> Iterator[TextRow]:
     # Strictly, because a quote left open would swallow the rows after it without a word.
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
     try:
@@ -110,13 +110,13 @@ def _records(path: Path, lines: Iterable[str], separator: str) -> Iterator[Row]:
         raise InvalidInput("bad-table", cause) from None
 
 
-def _header(rows: Sequence[Row], keys: dict[str, str]) -> tuple[int, int]:
+def _header(rows: Sequence[TextRow], keys: dict[str, str]) -> tuple[int, int]:
     """How many of the expected names the best row holds, and its index."""
     found = [len(keys.keys() & map(name_key, row[:MAX_COLUMNS])) for row in rows[:HEADER_WITHIN_ROWS]] or [0]
     return max(found), found.index(max(found))
 
 
-def _table(file: str, records: Iterator[Row], keys: dict[str, str], dialect: Dialect) -> Table:
+def _table(file: str, records: Iterator[TextRow], keys: dict[str, str], dialect: Dialect) -> Table:
     head = list(islice(records, HEADER_WITHIN_ROWS))
     found, index = _header(head, keys)
     if not any(map(any, head)):

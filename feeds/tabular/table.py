@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from ...models.inputs import Floats
 from ...schemas.record import DAY, InvalidInput
-from .cells import FLAGS, MISSING, DateOrder, Dialect, Mark, name_key, number_readings
+from .cells import FLAGS, MISSING, DateOrder, DecimalMark, Dialect, name_key, number_readings
 from .dates import Moments, day_readings, in_utc, split_moments
 
 K = TypeVar("K")
@@ -56,7 +56,7 @@ class Table:
     rows: NDArray[np.int64]
     """Each record's row number."""
     dialect: Dialect
-    usual_mark: Mark | None = "."
+    usual_mark: DecimalMark | None = "."
     """The decimal mark that goes with this kind of file, if one does."""
     skipped: list[Fault] = field(default_factory=list)
     """Rows that are not records: a row of totals, or one with more cells than the header."""
@@ -199,7 +199,7 @@ class Table:
     def _ambiguous(self, codes: NDArray[Any], code: int, cause: str, setting: str) -> InvalidInput:
         return InvalidInput("ambiguous", f"{self.fault(int((codes == code).argmax()), cause)}: set {setting}")
 
-    def _decimal_mark(self, readings: list[dict[Mark, float]], unclear: str) -> Mark | None:
+    def _decimal_mark(self, readings: list[dict[DecimalMark, float]], unclear: str) -> DecimalMark | None:
         """The column's other cells settle it, or else the table's, unless the kind of file says otherwise."""
         shown = _only(readings) or _only(self._evidence(number_readings, r"^[\d ]*[.,][\d.,]+$"))
         if self.usual_mark == "." and "." in unclear:

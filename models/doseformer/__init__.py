@@ -1,7 +1,7 @@
 """DoseFormer: a CNN-LSTM with attention over time, then attention over a graph of similar patients."""
 
 from .fitting import fit, refit
-from .model import DoseFormerModel, Reading, load
+from .model import DoseFormerModel, ScoreInternals, load
 from .settings import read_settings
 
-__all__ = ["DoseFormerModel", "Reading", "fit", "load", "read_settings", "refit"]
+__all__ = ["DoseFormerModel", "ScoreInternals", "fit", "load", "read_settings", "refit"]

@@ -17,8 +17,8 @@ from ..drawing import (
     WHOLE,
     WITH_OUTCOME,
     WITHOUT_OUTCOME,
-    Chart,
     Illustration,
+    SvgChart,
     chart,
     percent,
 )
@@ -43,7 +43,7 @@ class Shown(NamedTuple):
     attention: Floats
 
 
-def charts(bundle: BundleContents, operations: Sequence[Illustration], _shade: str = INK) -> list[Chart]:
+def charts(bundle: BundleContents, operations: Sequence[Illustration], _shade: str = INK) -> list[SvgChart]:
     """The paper's figures for these operations. There are none if either label is lacking."""
     model = DoseFormerModel(bundle)
     shown = []

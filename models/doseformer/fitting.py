@@ -15,7 +15,7 @@ from ..manifest import BundleContents
 from ..metrics import best_threshold
 from .member import Member
 from .model import DoseFormerModel
-from .settings import Settings, Stored, member_file, read_settings
+from .settings import DoseFormerSettings, Stored, member_file, read_settings
 from .training import Trainer
 from .whole import prefix_log_odds
 
@@ -87,7 +87,7 @@ def refit(
 
 def trained_members(
     cohort: Cohort,
-    settings: Settings,
+    settings: DoseFormerSettings,
     seed: int,
     epoch_done: Callable[[], None],
     starts: Sequence[Member] = (),
@@ -105,7 +105,7 @@ def trained_members(
 
 
 def _trained(
-    cohort: Cohort, settings: Settings, seed: int, progress: Progress, starts: Sequence[Member] = ()
+    cohort: Cohort, settings: DoseFormerSettings, seed: int, progress: Progress, starts: Sequence[Member] = ()
 ) -> Fitted:
     epochs = count(1)
 
@@ -126,7 +126,7 @@ def _trained(
 
 def _fitted(
     members: Sequence[Member],
-    settings: Settings,
+    settings: DoseFormerSettings,
     cohort: Cohort,
     cases: Indices,
     scored: Scored,

@@ -22,7 +22,7 @@ class Scales(NamedTuple):
     running: Scale
 
 
-class Verdict(NamedTuple):
+class MemberScores(NamedTuple):
     log_odds: Floats
     rows: Indices
     """[operations, neighbours] in the graph, nearest first, and NONE where there is no edge."""
@@ -39,7 +39,7 @@ class Member:
     @torch.inference_mode()
     def judge(
         self, embeddings: Floats, running: Floats, patients: Sequence[str], versions: Integers
-    ) -> Verdict:
+    ) -> MemberScores:
         """From the encoder's embeddings [operations, F], through the graph, to the head."""
         network, graph, h = self.network, self.graph, torch.from_numpy(embeddings)
         rows, similarity = np.empty((len(h), 0), np.intp), np.empty((len(h), 0))
@@ -53,7 +53,7 @@ class Member:
             h = network.attend(h[:, None], near, weights)[:, 0]
             rows, similarity = np.where(weights[:, 0].numpy() > 0, rows, NONE), cosines[:, 0].numpy()
         log_odds = network.log_odds(h, torch.from_numpy(flagged(self.scales.running(running))))
-        return Verdict(log_odds.numpy(), rows, similarity)
+        return MemberScores(log_odds.numpy(), rows, similarity)
 
     def save(self) -> bytes:
         graph, cohort = self.graph, slice(self.graph.cohort_size)

@@ -16,7 +16,7 @@ from ..manifest import BundleContents
 from ..model import Prediction
 from .features import flagged, running_factors, sequence_features, whole_channels
 from .graph import EMBEDDING, NONE
-from .member import Member, Verdict
+from .member import Member, MemberScores
 from .network import WINDOW
 from .settings import Stored, member_file
 from .stepping import Steps
@@ -27,7 +27,7 @@ LISTED_NEIGHBOURS = 3
 DIGITS = 4
 
 
-class Reading(NamedTuple):
+class ScoreInternals(NamedTuple):
     """The inside of one score, from the whole-sequence pass of the bundle's first network."""
 
     embedding: Floats
@@ -66,13 +66,15 @@ class DoseFormerModel:
         return self._listed(verdict, self.settings.shape.neighbours)[0]
 
     @torch.inference_mode()
-    def read(self, inputs: Inputs) -> Reading:
+    def read(self, inputs: Inputs) -> ScoreInternals:
         """What the paper's figures are drawn from. Two operations' similarity is their embeddings' cosine."""
         network, scales = self.members[0].network, self.members[0].scales
         bins = sequence_features(scales.channels(whole_channels(inputs.bins, self.spec)[None]))
         static = flagged(scales.static(inputs.static[None, ~self._running]))
         embeddings, mass = network(torch.from_numpy(bins), torch.from_numpy(static))
-        return Reading(embeddings[0, -1].numpy().copy(), (mass[0] / mass.sum()).numpy()[: len(inputs.bins)])
+        return ScoreInternals(
+            embeddings[0, -1].numpy().copy(), (mass[0] / mass.sum()).numpy()[: len(inputs.bins)]
+        )
 
     def add_nodes(self, nodes: Sequence[tuple[int, GraphNode]]) -> None:
         """A node that this bundle cannot have written is passed over, by every worker alike."""
@@ -125,7 +127,7 @@ class DoseFormerModel:
             for index, inputs in enumerate(batch)
         ]
 
-    def _verdicts(self, batch: Sequence[Inputs], embeddings: list[Floats]) -> list[Verdict]:
+    def _verdicts(self, batch: Sequence[Inputs], embeddings: list[Floats]) -> list[MemberScores]:
         running = np.array([inputs.static for inputs in batch])[:, self._running]
         patients = [inputs.patient_id or inputs.operation_id for inputs in batch]
         versions = np.array([inputs.graph_version for inputs in batch])
@@ -134,7 +136,7 @@ class DoseFormerModel:
             for member, part in zip(self.members, embeddings, strict=True)
         ]
 
-    def _listed(self, verdict: Verdict, most: int) -> list[tuple[Neighbour, ...]]:
+    def _listed(self, verdict: MemberScores, most: int) -> list[tuple[Neighbour, ...]]:
         graph, rows = self.members[0].graph, verdict.rows[:, :most]
         columns = rows, verdict.similarity[:, :most].round(DIGITS), graph.offsets[rows], graph.outcomes[rows]
         return [

@@ -24,7 +24,7 @@ class Stretch(NamedTuple):
     end: int
 
 
-class Batch(NamedTuple):
+class SequenceBatch(NamedTuple):
     bins: Tensor  # [B, T, X]
     static: Tensor  # [B, S]
     scored: Tensor  # [B, T]  the prefixes within each stretch
@@ -66,11 +66,11 @@ class Sequences:
         return self._bins[rows], self._static[rows[:, -1]]
 
 
-def batch_of(stretches: Sequence[Stretch], bins: Floats, static: Floats) -> Batch:
+def batch_of(stretches: Sequence[Stretch], bins: Floats, static: Floats) -> SequenceBatch:
     _, first, end = np.array(stretches).T[..., None]
     prefixes = np.arange(bins.shape[1])
     parts = sequence_features(bins), flagged(static), (first <= prefixes) & (prefixes < end)
-    return Batch(*map(torch.from_numpy, parts))
+    return SequenceBatch(*map(torch.from_numpy, parts))
 
 
 def _stretches(case: int, static: Floats) -> Iterator[Stretch]:

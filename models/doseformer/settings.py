@@ -11,28 +11,28 @@ from ..model import MAX_GRAPH_NODES
 from .network import Shape
 
 Share = Annotated[float, Meta(ge=0, lt=1)]
-Amount = Annotated[float, Meta(ge=0, le=100)]
-Count = Annotated[int, Meta(ge=1)]
+Strength = Annotated[float, Meta(ge=0, le=100)]
+PositiveCount = Annotated[int, Meta(ge=1)]
 
 
-class Settings(Struct, frozen=True, forbid_unknown_fields=True):
+class DoseFormerSettings(Struct, frozen=True, forbid_unknown_fields=True):
     shape: Shape = Shape()
     folds: Annotated[int, Meta(ge=2, le=20)] = 5
-    members: Count = 1
+    members: PositiveCount = 1
     """Networks to average. Each leaves out a fold of its own, which calibrates and validates."""
     loss: Literal["cross-entropy", "mse"] = "cross-entropy"
     last_share: Share = 0.2
     """The part of an operation's loss that its last prefix takes. The rest is spread over every prefix."""
-    forecast: Amount = 0.3
+    forecast: Strength = 0.3
     """The weight of a second task, foretelling the channels, which keeps the embedding from rote learning."""
-    epochs: Count = 8
-    batch: Count = 64
+    epochs: PositiveCount = 8
+    batch: PositiveCount = 64
     learning_rate: Annotated[float, Meta(gt=0, le=1)] = 0.003
-    weight_decay: Amount = 0.1
+    weight_decay: Strength = 0.1
     dropout: Share = 0.1
     input_dropout: Share = 0.05
     """The chance that a channel or a factor is hidden from an operation in one epoch."""
-    noise: Amount = 0.0
+    noise: Strength = 0.0
     """The spread of an offset added to each, in standard deviations."""
     cohort_nodes: Annotated[int, Meta(ge=1, le=MAX_GRAPH_NODES)] = MAX_GRAPH_NODES
     """The most training operations that the bundle keeps as nodes."""
@@ -43,16 +43,16 @@ class Settings(Struct, frozen=True, forbid_unknown_fields=True):
         if self.members > self.folds:
             raise ValueError(f"{self.members} members need a fold each, but folds is {self.folds}")
 
-    def updated(self, table: Mapping[str, Any]) -> "Settings":
+    def updated(self, table: Mapping[str, Any]) -> "DoseFormerSettings":
         try:
-            return msgspec.convert({**msgspec.to_builtins(self), **table}, Settings)
+            return msgspec.convert({**msgspec.to_builtins(self), **table}, DoseFormerSettings)
         except msgspec.ValidationError as error:
             raise InvalidInput("bad-setting", f"[doseformer]: {error}") from error
 
 
-def read_settings(table: Mapping[str, Any]) -> Settings:
+def read_settings(table: Mapping[str, Any]) -> DoseFormerSettings:
     """The `[doseformer]` table over the defaults."""
-    return Settings().updated(table)
+    return DoseFormerSettings().updated(table)
 
 
 class Stored(Struct, frozen=True, kw_only=True):
@@ -60,7 +60,7 @@ class Stored(Struct, frozen=True, kw_only=True):
 
     layout: Literal[1] = 1
     """Of the features, the weight files and a node's embedding."""
-    settings: Settings
+    settings: DoseFormerSettings
 
 
 def member_file(index: int) -> str:

@@ -16,8 +16,8 @@ from .features import flagged, widths
 from .graph import Graph
 from .member import Member
 from .network import DoseFormer, Neighbours
-from .sequences import Batch, Sequences, Stretch, batch_of, fit_scales
-from .settings import Settings
+from .sequences import SequenceBatch, Sequences, Stretch, batch_of, fit_scales
+from .settings import DoseFormerSettings
 from .whole import encode_prefixes, prefix_log_odds
 
 SAMPLED_NODES = 128
@@ -35,7 +35,7 @@ class Trainer:
     def __init__(
         self,
         cohort: Cohort,
-        settings: Settings,
+        settings: DoseFormerSettings,
         seed: int,
         start: Member | None = None,
         network: type[DoseFormer] = DoseFormer,
@@ -145,7 +145,7 @@ class Trainer:
         loss = (losses * weights).sum() / len(stretches)
         return loss + settings.forecast * self._forecast_error(h, bins, end) if settings.forecast else loss
 
-    def _disturbed(self, stretches: list[Stretch], bins: NDArray[Any], static: NDArray[Any]) -> Batch:
+    def _disturbed(self, stretches: list[Stretch], bins: NDArray[Any], static: NDArray[Any]) -> SequenceBatch:
         """Each channel and factor shifted a little or hidden, the same way throughout an operation."""
 
         def disturbance(*shape: int) -> NDArray[np.float32]:

@@ -9,7 +9,7 @@ from lightgbm import Booster
 
 from ..inputs import Floats
 from ..metrics import log_losses
-from .rows import Rows
+from .rows import TrainingRows
 from .settings import PARAMETERS, GbdtSettings, Value
 from .trees import never_zero
 
@@ -34,14 +34,20 @@ def log_odds(booster: Booster, values: Floats, first: int = 0, count: int = -1) 
     return np.asarray(booster.predict(values, first, count, raw_score=True, num_threads=1))
 
 
-def grow(rows: Rows, parameters: Parameters, trees: int, seed: int, start: Booster | None = None) -> Booster:
+def grow(
+    rows: TrainingRows, parameters: Parameters, trees: int, seed: int, start: Booster | None = None
+) -> Booster:
     options = _options(rows, parameters, seed)
     data = lightgbm.Dataset(rows.values, rows.labels, weight=rows.weights, params=options)
     return never_zero(lightgbm.train(options, data, trees, init_model=start))
 
 
 def cross_fit(
-    rows: Rows, parameters: Parameters, settings: GbdtSettings, seed: int, start: Booster | None = None
+    rows: TrainingRows,
+    parameters: Parameters,
+    settings: GbdtSettings,
+    seed: int,
+    start: Booster | None = None,
 ) -> CrossFit:
     """Grow trees on all the inner folds in step, until the held-out loss stops falling."""
     options = _options(rows, parameters, seed)
@@ -68,7 +74,7 @@ def cross_fit(
     return best
 
 
-def search(rows: Rows, settings: GbdtSettings, seed: int) -> dict[str, Value]:
+def search(rows: TrainingRows, settings: GbdtSettings, seed: int) -> dict[str, Value]:
     """One small group at a time, and within it one parameter at a time with the others held still.
 
     A value must win by a standard error. With a few hundred events, the bare lowest loss is mostly luck.
@@ -96,11 +102,11 @@ def search(rows: Rows, settings: GbdtSettings, seed: int) -> dict[str, Value]:
     return best
 
 
-def _losses(rows: Rows, scores: Floats) -> Floats:
+def _losses(rows: TrainingRows, scores: Floats) -> Floats:
     return log_losses(rows.labels, scores) * rows.weights
 
 
-def _options(rows: Rows, parameters: Parameters, seed: int) -> dict[str, Any]:
+def _options(rows: TrainingRows, parameters: Parameters, seed: int) -> dict[str, Any]:
     return {
         **parameters,
         "objective": "binary",

@@ -15,7 +15,7 @@ _OF_TOTALS = ("last", "trend")
 _UNKNOWN_COMORBIDITY = 0.5
 
 
-class Column(NamedTuple):
+class FeatureColumn(NamedTuple):
     name: str
     source: str
     """The fact or channel that it comes from."""
@@ -27,7 +27,7 @@ class Features:
         self.spec = spec
         numbers = {factor.fact for factor in spec.factors if not factor.cuts}
         self.columns = [
-            Column(f.name + (" (grade)" if f.cuts and f.fact in numbers else ""), f.fact, direction(f))
+            FeatureColumn(f.name + (" (grade)" if f.cuts and f.fact in numbers else ""), f.fact, direction(f))
             for f in spec.factors
         ]
         self._comorbidities = [i for i, f in enumerate(spec.factors) if f.fact.startswith("has:")]
@@ -35,7 +35,7 @@ class Features:
         for place, channel in enumerate(spec.channels):
             for summary in _OF_TOTALS if channel.startswith(("dose:", "fluid:")) else SUMMARIES:
                 if summary != "last" or channel not in numbers:
-                    self.columns.append(Column(f"{channel} ({summary})", channel))
+                    self.columns.append(FeatureColumn(f"{channel} ({summary})", channel))
                     self._kept.append(SUMMARIES.index(summary) * len(spec.channels) + place)
 
     def matrix(self, batch: Sequence[Inputs]) -> Floats:

@@ -14,8 +14,8 @@ from ..drawing import (
     WHOLE,
     WITH_OUTCOME,
     WITHOUT_OUTCOME,
-    Chart,
     Illustration,
+    SvgChart,
     chart,
     percent,
 )
@@ -27,7 +27,7 @@ TOP_FACTORS = 15
 TREE_DEPTH = 3
 
 
-def charts(bundle: BundleContents, _shown: Sequence[Illustration], shade: str) -> list[Chart]:
+def charts(bundle: BundleContents, _shown: Sequence[Illustration], shade: str) -> list[SvgChart]:
     """The figures for a report. They describe the trees alone, and need no operations."""
     model = GbdtModel(bundle)
     names = [column.name for column in model.features.columns]
@@ -35,7 +35,7 @@ def charts(bundle: BundleContents, _shown: Sequence[Illustration], shade: str) -
     return [importance_chart(model.booster, sources, shade), tree_chart(model.booster, names)]
 
 
-def importance_chart(booster: Booster, names: Sequence[str], shade: str = COLOURS[0]) -> Chart:
+def importance_chart(booster: Booster, names: Sequence[str], shade: str = COLOURS[0]) -> SvgChart:
     """`names` has one for each of the booster's columns. Columns may share a name."""
     shares = list(importance(booster, names).items())[:TOP_FACTORS]
     return chart(
@@ -48,7 +48,7 @@ def importance_chart(booster: Booster, names: Sequence[str], shade: str = COLOUR
     )
 
 
-def tree_chart(booster: Booster, names: Sequence[str]) -> Chart:
+def tree_chart(booster: Booster, names: Sequence[str]) -> SvgChart:
     return chart(
         f"The first of {booster.num_trees():,} trees",
         f"Its top {TREE_DEPTH} levels. A factor below another matters only on that branch, which is an "

@@ -9,12 +9,12 @@ from numpy.typing import NDArray
 
 from ..cohort import Cohort, Indices, Split, patient_folds
 from ..inputs import Factor, Floats, InputSpec
-from .features import Column, Features
+from .features import FeatureColumn, Features
 from .settings import Scheme
 
 
 @dataclass(frozen=True)
-class Rows:
+class TrainingRows:
     """One row for each sampled moment. An operation's weights add up to 1, however long it was."""
 
     spec: InputSpec
@@ -27,7 +27,7 @@ class Rows:
     last: NDArray[np.bool_]
 
     @classmethod
-    def of(cls, cohort: Cohort, last_weight: float = 1) -> "Rows":
+    def of(cls, cohort: Cohort, last_weight: float = 1) -> "TrainingRows":
         held = [case.moments if last_weight < 1 else case.moments[-1:] for case in cohort.cases]
         moments, counts = [inputs for some in held for inputs in some], np.array(list(map(len, held)))
         cases = np.arange(len(cohort)).repeat(counts)
@@ -44,30 +44,30 @@ class Rows:
         )
 
     @property
-    def columns(self) -> list[Column]:
+    def columns(self) -> list[FeatureColumn]:
         return Features(self.spec).columns
 
-    def take(self, rows: Indices | NDArray[np.bool_]) -> "Rows":
-        return Rows(self.spec, *(getattr(self, field.name)[rows] for field in fields(self)[1:]))
+    def take(self, rows: Indices | NDArray[np.bool_]) -> "TrainingRows":
+        return TrainingRows(self.spec, *(getattr(self, field.name)[rows] for field in fields(self)[1:]))
 
-    def of_cases(self, cases: Indices) -> "Rows":
+    def of_cases(self, cases: Indices) -> "TrainingRows":
         return self.take(np.isin(self.cases, cases))
 
-    def ends(self) -> "Rows":
+    def ends(self) -> "TrainingRows":
         """Each operation's last moment alone."""
         return replace(self.take(self.last), weights=np.ones(self.last.sum()))
 
     def folds(self, count: int, seed: int) -> list[Split]:
         return patient_folds(self.patients, self.labels, count, seed)
 
-    def thinned(self, per_event: int, seed: int) -> "Rows":
+    def thinned(self, per_event: int, seed: int) -> "TrainingRows":
         """Every event, and a sample of the other rows that is weighted to stand for them all."""
         events = self.labels > 0
         share = min(per_event * events.sum() / max((~events).sum(), 1), 1)
         kept = events | (np.random.default_rng(seed).random(len(events)) < share)
         return replace(self, weights=np.where(events, self.weights, self.weights / share)).take(kept)
 
-    def under(self, spec: InputSpec) -> "Rows":
+    def under(self, spec: InputSpec) -> "TrainingRows":
         """The same rows with only some of the inputs."""
         if spec == self.spec:
             return self
@@ -78,7 +78,7 @@ class Rows:
             kept.append(names.index(column.name if column.name in names else column.source))
         return replace(self, spec=spec, values=self.values[:, kept])
 
-    def prepared(self, scheme: Scheme) -> "Rows":
+    def prepared(self, scheme: Scheme) -> "TrainingRows":
         """Without constant factors, and with the number, the grade or both of a factor that has the two."""
         factors = self.values[:, : len(self.spec.factors)]
         missing = np.isnan(factors)
@@ -90,7 +90,7 @@ class Rows:
         ]
         return self.under(_with(self.spec, tuple(chosen), self.spec.channels))
 
-    def only(self, sources: Collection[str]) -> "Rows":
+    def only(self, sources: Collection[str]) -> "TrainingRows":
         factors = tuple(factor for factor in self.spec.factors if factor.fact in sources)
         return self.under(_with(self.spec, factors, tuple(c for c in self.spec.channels if c in sources)))
 

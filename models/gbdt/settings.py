@@ -11,16 +11,16 @@ from ...schemas.record import InvalidInput
 
 Value = bool | int | float
 Scheme = Literal["grade", "number", "both"]
-Share = Annotated[float, Meta(gt=0, le=1)]
+PositiveShare = Annotated[float, Meta(gt=0, le=1)]
 Amount = Annotated[float, Meta(ge=0)]
 
 
-class _Parameters(Struct):
-    learning_rate: Share = 0.04
+class _SettableParameters(Struct):
+    learning_rate: PositiveShare = 0.04
     max_depth: Annotated[int, Meta(ge=1, le=16)] = 3
     min_sum_hessian_in_leaf: Amount = 1.0
-    feature_fraction: Share = 0.3
-    bagging_fraction: Share = 0.8
+    feature_fraction: PositiveShare = 0.3
+    bagging_fraction: PositiveShare = 0.8
     extra_trees: bool = False
     lambda_l1: Amount = 0.0
     lambda_l2: Amount = 10.0
@@ -28,7 +28,7 @@ class _Parameters(Struct):
     max_bin: Annotated[int, Meta(ge=2, le=65_535)] = 63
 
 
-PARAMETERS: dict[str, Value] = msgspec.structs.asdict(_Parameters())
+PARAMETERS: dict[str, Value] = msgspec.structs.asdict(_SettableParameters())
 """The LightGBM parameters that can be set or searched, and where a search starts."""
 
 GRID: tuple[dict[str, tuple[Value, ...]], ...] = (
@@ -62,7 +62,7 @@ class GbdtSettings(Struct, frozen=True, forbid_unknown_fields=True):
         for name, value in (*self.parameters.items(), *searched):
             if name not in PARAMETERS:
                 raise ValueError(f"there is no parameter {name}, only {', '.join(PARAMETERS)}")
-            msgspec.convert({name: value}, _Parameters)
+            msgspec.convert({name: value}, _SettableParameters)
 
 
 def read_settings(table: Mapping[str, Any]) -> GbdtSettings:

@@ -17,7 +17,7 @@ from ..manifest import BundleContents
 from ..metrics import best_threshold
 from .boosting import Parameters, cross_fit, grow, log_odds, search
 from .model import TREES, booster_of
-from .rows import Rows
+from .rows import TrainingRows
 from .settings import PARAMETERS, GbdtSettings, read_settings
 from .trees import importance
 
@@ -35,10 +35,10 @@ class Trained(NamedTuple):
     calibration: Calibration
     threshold: float
 
-    def probabilities(self, rows: Rows) -> Floats:
+    def probabilities(self, rows: TrainingRows) -> Floats:
         return self.calibration(log_odds(self.booster, rows.under(self.spec).values), rows.stages)
 
-    def ranking(self, rows: Rows) -> dict[str, float]:
+    def ranking(self, rows: TrainingRows) -> dict[str, float]:
         """Facts and channels by importance."""
         return importance(self.booster, [column.source for column in rows.under(self.spec).columns])
 
@@ -61,7 +61,7 @@ def refit(
     inherited = bundle.manifest.parameters
     parameters = {name: inherited.get(name, value) for name, value in PARAMETERS.items()} | chosen.parameters
 
-    def adapt(rows: Rows) -> Trained:
+    def adapt(rows: TrainingRows) -> Trained:
         start = booster_of(bundle)
         if chosen.local_fit == "fine-tune":
             return finish(rows, parameters, chosen, seed, start)
@@ -70,7 +70,7 @@ def refit(
     return _validated(cohort, chosen, adapt, seed, progress)
 
 
-def train(rows: Rows, settings: GbdtSettings, seed: int) -> Trained:
+def train(rows: TrainingRows, settings: GbdtSettings, seed: int) -> Trained:
     rows = rows.prepared(settings.scheme)
     if not rows.values.size:
         raise InvalidInput("no-inputs", "every factor is the same for all operations: nothing can be learnt")
@@ -78,13 +78,17 @@ def train(rows: Rows, settings: GbdtSettings, seed: int) -> Trained:
     return trained if settings.top is None else reduced(trained, rows, settings.top, settings, seed)
 
 
-def reduced(full: Trained, rows: Rows, top: int, settings: GbdtSettings, seed: int) -> Trained:
+def reduced(full: Trained, rows: TrainingRows, top: int, settings: GbdtSettings, seed: int) -> Trained:
     """The same training on the most important factors, with the same parameters."""
     return finish(rows.under(full.spec).only(list(full.ranking(rows))[:top]), full.parameters, settings, seed)
 
 
 def finish(
-    rows: Rows, parameters: Parameters, settings: GbdtSettings, seed: int, start: Booster | None = None
+    rows: TrainingRows,
+    parameters: Parameters,
+    settings: GbdtSettings,
+    seed: int,
+    start: Booster | None = None,
 ) -> Trained:
     inner = cross_fit(rows, parameters, settings, seed, start)
     # All the rows support somewhat more trees than an inner fold's share of them did.
@@ -92,7 +96,7 @@ def finish(
     return _calibrated(rows, grow(rows, parameters, trees, seed, start), parameters, inner.log_odds)
 
 
-def _calibrated(rows: Rows, booster: Booster, parameters: Parameters, held_out: Floats) -> Trained:
+def _calibrated(rows: TrainingRows, booster: Booster, parameters: Parameters, held_out: Floats) -> Trained:
     calibration = Calibration.fit(held_out, rows.labels, rows.stages, rows.weights)
     threshold = best_threshold(rows.labels[rows.last], calibration(held_out, rows.stages)[rows.last])
     return Trained(rows.spec, booster, parameters, calibration, threshold)
@@ -123,11 +127,11 @@ def each(work: Callable[[T], R], items: Sequence[T], task: str, progress: Progre
 def _validated(
     cohort: Cohort,
     settings: GbdtSettings,
-    procedure: Callable[[Rows], Trained],
+    procedure: Callable[[TrainingRows], Trained],
     seed: int,
     progress: Progress,
 ) -> Fitted:
-    rows = Rows.of(cohort, settings.last_weight)
+    rows = TrainingRows.of(cohort, settings.last_weight)
     scheme, folds = splits(cohort, settings.validation, seed)
     parts = [np.arange(len(cohort)), *(fold.train for fold in folds)]
     whole, *others = each(

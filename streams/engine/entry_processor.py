@@ -16,7 +16,7 @@ from ...schemas.timeline import ENDED, MONITORED, Phase, supersedes
 from .alerts import AlertBook, Moment
 from .artefacts import plausible
 from .monitor import Dropped
-from .operation import Operation, Progress
+from .operation import Operation, ScoringPosition
 from .settings import EngineSettings
 from .view import View, view
 
@@ -71,7 +71,9 @@ class EntryProcessor:
         self.operation.caches.clear()
         for model in self.models:
             digest, width = model.identity.digest, model.spec.bin_ms
-            fresh = Progress(max(self.operation.bin_start(latest, width), -1), shadow=digest in shadows)
+            fresh = ScoringPosition(
+                max(self.operation.bin_start(latest, width), -1), shadow=digest in shadows
+            )
             unchanged = digest in earlier and earlier[digest].shadow == fresh.shadow
             status.progress[digest] = earlier[digest] if unchanged else fresh
             if under_way and not unchanged:

@@ -5,8 +5,9 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import NDArray
 
+from ...schemas.samples import Values
+
 Times = NDArray[np.int64]
-Values = NDArray[np.float32]
 
 
 def grouped_medians(groups: Times, values: Values) -> tuple[Times, Values]:

@@ -19,10 +19,10 @@ from .monitor import Monitor, MonitorState
 from .settings import EngineSettings
 from .sources import BothSources
 
-Source = Literal["named", "matched"]
+SampleRoute = Literal["named", "matched"]
 
 
-class Progress(msgspec.Struct, array_like=True):
+class ScoringPosition(msgspec.Struct, array_like=True):
     """How far one bundle has scored the operation."""
 
     scored_to: int = -1
@@ -63,11 +63,11 @@ class Status(msgspec.Struct):
     """Of a marker, which then keeps its events in case the operation goes ahead after all."""
     events: dict[str, HisEvent] = {}
     event_bytes: int = 0
-    progress: dict[str, Progress] = {}
+    progress: dict[str, ScoringPosition] = {}
     alerts: AlertBook = msgspec.field(default_factory=AlertBook)
 
 
-_SNAPSHOT_DECODER = msgspec.msgpack.Decoder(tuple[Status, dict[Source, MonitorState]])
+_SNAPSHOT_DECODER = msgspec.msgpack.Decoder(tuple[Status, dict[SampleRoute, MonitorState]])
 
 
 class Operation:
@@ -76,10 +76,10 @@ class Operation:
         "caches", "horizons", "monitor", "patient_id", "status", "timeline",
     )  # fmt: skip
 
-    def __init__(self, status: Status, sources: Mapping[Source, MonitorState] | None = None) -> None:
+    def __init__(self, status: Status, sources: Mapping[SampleRoute, MonitorState] | None = None) -> None:
         self.status = status
         self.monitor: Monitor | BothSources = Monitor()
-        self._sources: dict[Source, Monitor] = {}
+        self._sources: dict[SampleRoute, Monitor] = {}
         for source, state in (sources or {}).items():
             self._attach(source, Monitor(state))
         self.caches: dict[str, BinCache] = {}
@@ -88,13 +88,13 @@ class Operation:
         self.horizons: dict[str, int]
         self._reread()
 
-    def source(self, source: Source) -> Monitor:
+    def source(self, source: SampleRoute) -> Monitor:
         """Where to add samples. `monitor` is where to read them."""
         if source not in self._sources:
             self._attach(source, Monitor())
         return self._sources[source]
 
-    def _attach(self, source: Source, monitor: Monitor) -> None:
+    def _attach(self, source: SampleRoute, monitor: Monitor) -> None:
         self._sources[source] = monitor
         self.monitor = (
             BothSources(self._sources["named"], self._sources["matched"])
@@ -180,7 +180,9 @@ class Operation:
         self.monitor, self._sources, self.caches = Monitor(), {}, {}
         status = self.status
         status.silent, status.monitor_heard_at, status.graph_version = False, None, None
-        status.progress = {digest: Progress(shadow=old.shadow) for digest, old in status.progress.items()}
+        status.progress = {
+            digest: ScoringPosition(shadow=old.shadow) for digest, old in status.progress.items()
+        }
 
     def phase_as_input(self, outcome: str) -> Phase:
         """It stops at the horizon and ignores closing, or a score would depend on when it was last made."""

@@ -16,7 +16,7 @@ from .directory import Changes, Directory
 from .occupancy import stays
 from .outline import place_name
 from .place import Chunk, Place
-from .records import Case, UnassignedEvent
+from .records import KnownOperation, UnassignedEvent
 from .refusals import Refusal, refused_samples
 from .settings import MatchingSettings
 
@@ -45,7 +45,7 @@ class _State(msgspec.Struct):
     """How long the workers have run. No device's clock moves it."""
     graph_version: int = 0
     places: dict[str, Place] = {}
-    cases: dict[str, Case] = {}
+    cases: dict[str, KnownOperation] = {}
     loose: dict[str, list[UnassignedEvent]] = {}
 
 
@@ -177,7 +177,7 @@ class Matcher:
             samples_for[name] += self._restate(self.state.cases[name], gained[name], lost[name])
         return samples_for
 
-    def _restate(self, case: Case, gained: list[Chunk], lost: list[Chunk]) -> Iterator[Samples]:
+    def _restate(self, case: KnownOperation, gained: list[Chunk], lost: list[Chunk]) -> Iterator[Samples]:
         if lost or any(chunk.first_at <= case.latest_sample_at for chunk in gained):
             held, traces = self._given(case.operation_id)
             # Minutes that are only partly held cannot be restated, so there the engine decides what is late.
@@ -202,7 +202,7 @@ class Matcher:
             self._size += place.size - size
         return given
 
-    def _hand_over(self, case: Case, new: list[Chunk]) -> Iterator[Samples]:
+    def _hand_over(self, case: KnownOperation, new: list[Chunk]) -> Iterator[Samples]:
         """A theatre's partition may be read long after its bay's, and the engine would take it as late."""
         before = case.latest_sample_at - MAX_DISORDER
         late = any(chunk.first_at < before for chunk in new)
@@ -219,7 +219,7 @@ class Matcher:
         held = [chunk for place in places for chunk in place.chunks if chunk.operation_id == name]
         return held, [trace for place in places for trace in place.traces if trace.operation_id == name]
 
-    def _gave(self, case: Case, chunks: Iterable[Chunk]) -> None:
+    def _gave(self, case: KnownOperation, chunks: Iterable[Chunk]) -> None:
         case.latest_sample_at, case.heard_at = (
             max([case.latest_sample_at, *(chunk.last_at for chunk in chunks)]),
             self.state.now,

@@ -15,7 +15,7 @@ from ...schemas.record import DAY, NEVER
 from ...schemas.timeline import Phase, Timeline, supersedes, transition_of
 from ..engine.entry_processor import MAX_FACTS
 from .outline import Outline, Visit, cut
-from .records import Case, Index, UnassignedEvent, current
+from .records import Index, KnownOperation, UnassignedEvent, current
 from .refusals import Refusal, refused_fact
 
 SEAL_AFTER = 3 * DAY
@@ -38,7 +38,7 @@ class Changes:
 
 
 class Directory:
-    def __init__(self, cases: dict[str, Case], loose: dict[str, list[UnassignedEvent]]) -> None:
+    def __init__(self, cases: dict[str, KnownOperation], loose: dict[str, list[UnassignedEvent]]) -> None:
         self.cases, self.loose = cases, loose
         self._outlines: dict[str, Outline] = {}
         """From each operation's own events alone."""
@@ -129,7 +129,7 @@ class Directory:
         if name not in self.cases and len(self.cases) >= MAX_CASES:
             idle = (other for other in self.cases if other not in self._visits)
             self._stale_patients |= self._forget(next(idle, next(iter(self.cases))))
-        case, event = self.cases.setdefault(name, Case(name, now)), fact.event
+        case, event = self.cases.setdefault(name, KnownOperation(name, now)), fact.event
         held = case.own.get(event.event_id)
         room = len(case.own) < MAX_FACTS * (2 if event.milestone or event.cancellation else 1)
         if supersedes(event, held.event) if held else room:
@@ -219,7 +219,7 @@ class Directory:
             if facts := list(self._difference(self.cases[name], wanted[name], group)):
                 changes.facts.setdefault(name, []).extend(facts)
 
-    def _corrections(self, case: Case, group: frozenset[str]) -> dict[str, Fact]:
+    def _corrections(self, case: KnownOperation, group: frozenset[str]) -> dict[str, Fact]:
         """Later revisions, without an operation id, of events that named this operation."""
         found, group = {}, group or self._outlines[case.operation_id].patients
         for event_id in sorted(i for i in case.own if i in self.loose):
@@ -234,7 +234,9 @@ class Directory:
                     found[event_id] = _withdrawn(loose.fact)
         return found
 
-    def _difference(self, case: Case, wanted: dict[str, Fact], group: frozenset[str]) -> Iterator[Fact]:
+    def _difference(
+        self, case: KnownOperation, wanted: dict[str, Fact], group: frozenset[str]
+    ) -> Iterator[Fact]:
         for event_id in sorted({*wanted, *case.sent}):
             held = case.holds(event_id)
             want = wanted.get(event_id) or case.own.get(event_id) or _withdrawn(case.sent[event_id])
@@ -283,7 +285,7 @@ class Directory:
         sent = [f.event for i, f in case.sent.items() if f.event.milestone or i in case.own]
         return Outline.of(name, [*(f.event for f in case.own.values()), *sent]) if sent else outline
 
-    def _seal(self, case: Case) -> None:
+    def _seal(self, case: KnownOperation) -> None:
         def lasting(event: HisEvent) -> bool:
             return transition_of(event) is not None or kind_of(event).follow_up
 

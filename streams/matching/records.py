@@ -9,7 +9,7 @@ from ...schemas.journal import Fact
 from ...schemas.timeline import supersedes
 
 
-class Case(Struct, array_like=True):
+class KnownOperation(Struct, array_like=True):
     """An operation, as matching knows it. Both tables are by event id."""
 
     operation_id: str

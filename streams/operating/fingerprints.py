@@ -9,11 +9,11 @@ from ...schemas.record import InvalidInput
 from ...storage.pins import Pins, key_pin, refuse_changes
 from ..kafka.admin import CHANGELOG_OF, read_to_end, reader
 from ..kafka.cluster import Cluster
-from ..kafka.hooks.metadata import Layout
+from ..kafka.hooks.metadata import ClusterLayout
 from ..publisher import Message, Publisher
 
 
-def present_pins(cluster: Cluster, layout: Layout, key: bytes | None) -> Pins:
+def present_pins(cluster: Cluster, layout: ClusterLayout, key: bytes | None) -> Pins:
     """The key, and the topics whose offsets are kept outside them."""
     names = {field: getattr(cluster.topics, field) for field in (*CHANGELOG_OF.values(), "graph")}
     topics = {

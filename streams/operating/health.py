@@ -12,7 +12,7 @@ from aiokafka.errors import KafkaError
 from ..kafka import metrics
 from ..kafka.admin import reader
 from ..kafka.agent import Agent
-from ..kafka.hooks.metadata import Layout, layout_of
+from ..kafka.hooks.metadata import ClusterLayout, layout_of
 from ..stages.matcher import Matching
 from ..stages.scorer import Scorer
 from ..stages.sink import Sink
@@ -59,7 +59,7 @@ class Health:
                     sum(not op.status.freed for op in agent.stage.engine.operations.values())
                 )
 
-    async def watch(self, checked: Layout) -> None:
+    async def watch(self, checked: ClusterLayout) -> None:
         """Until cancelled, or until a topic is recreated or given more partitions."""
         async with reader(self._worker.cluster) as consumer:
             while True:
@@ -68,7 +68,7 @@ class Health:
                         await self._look(consumer, checked)
                 await asyncio.sleep(LOOK_EVERY_S)
 
-    async def _look(self, consumer: AIOKafkaConsumer, checked: Layout) -> None:
+    async def _look(self, consumer: AIOKafkaConsumer, checked: ClusterLayout) -> None:
         layout = await layout_of(consumer, astuple(self._worker.cluster.topics))
         if self._kafka_away():
             self._back_at_s = time.monotonic()

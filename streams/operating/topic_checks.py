@@ -9,7 +9,7 @@ from aiokafka.admin.config_resource import ConfigResource, ConfigResourceType
 from ...schemas.record import DAY, HOUR
 from ..kafka.admin import CHANGELOG_OF, SINGLE_PARTITION, TOPIC_CONFIGS, admin_client
 from ..kafka.cluster import Cluster
-from ..kafka.hooks.metadata import Layout, TopicLayout
+from ..kafka.hooks.metadata import ClusterLayout, TopicLayout
 
 Level = Literal["ok", "warning", "fault"]
 
@@ -22,7 +22,7 @@ class Finding(NamedTuple):
     fix: str = ""
 
 
-async def inspect_topics(cluster: Cluster, layout: Layout) -> list[Finding]:
+async def inspect_topics(cluster: Cluster, layout: ClusterLayout) -> list[Finding]:
     """Only what is amiss."""
     names = asdict(cluster.topics)
     findings = list(_partitions(names, layout))
@@ -48,7 +48,7 @@ async def _configs(cluster: Cluster, topics: list[str]) -> dict[str, dict[str, s
     }
 
 
-def _partitions(names: Mapping[str, str], layout: Layout) -> Iterator[Finding]:
+def _partitions(names: Mapping[str, str], layout: ClusterLayout) -> Iterator[Finding]:
     if layout.forbidden:
         detail = f"this login may not use {', '.join(sorted(layout.forbidden))}"
         yield Finding("topics", "fault", detail, "grant it Describe, Read and Write on them")

@@ -16,7 +16,7 @@ PATIENCE_S = 5.0
 
 
 @dataclass
-class _Lane:
+class _PartitionQueue:
     heard_at: float
     runs: deque[Run] = field(default_factory=deque)
     latest_at: int = -1
@@ -26,7 +26,7 @@ class _Lane:
 
 class Merge:
     def __init__(self, partitions: Collection[TopicPartition], now_s: float) -> None:
-        self._lanes = {tp: _Lane(now_s) for tp in partitions}
+        self._lanes = {tp: _PartitionQueue(now_s) for tp in partitions}
 
     def polled(self, tp: TopicPartition, *, delivered: bool, behind: bool, now_s: float) -> None:
         lane = self._lanes[tp]

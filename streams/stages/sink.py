@@ -34,7 +34,7 @@ RECORDS_PER_TURN = 1_000
 _Read = tuple[ConsumerRecord, Record | DeadLetter]
 
 
-class _Poll(NamedTuple):
+class _DecodedPoll(NamedTuple):
     first: dict[TopicPartition, int]
     read: list[_Read]
 
@@ -48,7 +48,7 @@ class Sink:
         self.topics: Collection[str] = names.read_by()[self.role]
         self._cluster, self._publisher, self._archive, self._pins = cluster, publisher, archive, pins
         self._opened = False
-        self._unwritten: list[_Poll] = []
+        self._unwritten: list[_DecodedPoll] = []
         self._writing: asyncio.Task[None] | None = None
         self.away = False
         """The last write failed, and will be tried again."""
@@ -58,7 +58,7 @@ class Sink:
         self._unwritten = []
 
     async def handle(self, arrived: dict[TopicPartition, Arrived]) -> None:
-        poll = _Poll({tp: records[0].offset for tp, (records, _) in arrived.items() if records}, [])
+        poll = _DecodedPoll({tp: records[0].offset for tp, (records, _) in arrived.items() if records}, [])
         for tp in poll.first:
             async for piece in yielding_chunks(arrived[tp].records, RECORDS_PER_TURN):
                 poll.read.extend(await self._read(tp.topic, piece))

@@ -15,7 +15,7 @@ from typer.testing import CliRunner
 from periop.app.cli import app
 from periop.app.display import display_text
 from periop.app.display.live_table import LiveTable
-from periop.app.display.suite import Suite
+from periop.app.display.suite import SuiteStatus
 from periop.app.display.watching import Filter
 from periop.schemas.outputs import AlertCause, Contribution, NoScore, Provenance, Trigger
 from periop.schemas.record import DAY
@@ -163,7 +163,7 @@ def test_the_suite_does_not_depend_on_order_or_repeats(random):
     events += [alert(n, state, event_time=minute(n)) for n, state in ((11, "RAISED"), (21, "ESCALATED"))]
 
     def state(order):
-        suite = Suite()
+        suite = SuiteStatus()
         for event in order:
             suite.update(event)
         (case,) = suite.open_cases(minute(40))
@@ -173,7 +173,7 @@ def test_the_suite_does_not_depend_on_order_or_repeats(random):
 
 
 def test_only_an_alert_keeps_a_quiet_operation_in_memory():
-    suite = Suite()
+    suite = SuiteStatus()
     for event in (at(0), alert(1, operation="alerting", event_time=minute(0))):
         suite.update(event)
     suite.open_cases(minute(0) + DAY)

@@ -11,7 +11,7 @@ from confluent_kafka.admin import AdminClient, AlterConfigOpType, ConfigEntry, C
 from msgspec.structs import replace
 
 from periop.app.service.connections import RegistrySettings
-from periop.evaluation.replay.source import Source
+from periop.evaluation.replay.source import ReplaySource
 from periop.evaluation.replay.verify import verify
 from periop.models.bundle import Bundle
 from periop.storage.archive import Archive
@@ -94,7 +94,7 @@ class Run:
             drained = self._finish(self.fleet, database, acknowledged)
             for worker in list(self.fleet.workers):
                 self.fleet.stop(worker)
-            replay = verify(Source(database), sorted(load.operations), processes=1).figures()
+            replay = verify(ReplaySource(database), sorted(load.operations), processes=1).figures()
             expected = self._fault_free_scores(acknowledged)
             verdict = checker.check(
                 self._broker, self.cluster.topics, database, acknowledged, replay, expected

@@ -7,7 +7,7 @@ import msgspec
 import pytest
 
 from periop.evaluation.replay import verify as verifying
-from periop.evaluation.replay.source import Source
+from periop.evaluation.replay.source import ReplaySource
 from periop.schemas import his, wire
 from periop.schemas.outputs import AlertEvent, Notice, RiskEvent
 from periop.storage.archive import Archive
@@ -65,7 +65,7 @@ def check(tmp_path, monkeypatch):
                 row = table.update().where(table.c.event_id == change.event_id)
                 connection.execute(row.values(payload=wire.encode(change)))
         ids = [row.operation_id for row in archive.operations()]
-        return verifying.verify(Source(url, [ProbeBundle(model) for model in models]), ids)
+        return verifying.verify(ReplaySource(url, [ProbeBundle(model) for model in models]), ids)
 
     return check
 

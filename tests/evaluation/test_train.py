@@ -20,7 +20,7 @@ from periop.evaluation.training_set import training_set
 from periop.feeds.archiving import archive_recordings
 from periop.feeds.simulator.suite import Suite
 from periop.models.bundle import Bundle
-from periop.models.gbdt.rows import Rows
+from periop.models.gbdt.rows import TrainingRows
 from periop.models.metrics import auroc
 from periop.models.roster import Roster
 from periop.schemas import his
@@ -390,7 +390,9 @@ def test_a_training_set_is_the_same_on_any_number_of_cores(archive, monkeypatch)
 
     one, two = built("1"), built("2")
     assert one.cohort.patients == two.cohort.patients and one.key_pin == key_pin(KEY)["pseudonym key"]
-    np.testing.assert_array_equal(Rows.of(one.cohort, 0.5).values, Rows.of(two.cohort, 0.5).values)
+    np.testing.assert_array_equal(
+        TrainingRows.of(one.cohort, 0.5).values, TrainingRows.of(two.cohort, 0.5).values
+    )
 
 
 def test_an_input_that_no_operation_has_is_an_error(archive, train, tmp_path):

@@ -12,7 +12,7 @@ from periop.models.bundle import Bundle
 from periop.models.cohort import Case, Cohort
 from periop.models.gbdt.boosting import log_odds, search
 from periop.models.gbdt.features import SUMMARIES, summaries
-from periop.models.gbdt.rows import Rows
+from periop.models.gbdt.rows import TrainingRows
 from periop.models.gbdt.settings import read_settings
 from periop.models.gbdt.trees import Paths, interactions
 from periop.models.inputs import Factor, Inputs, InputSpec
@@ -121,7 +121,7 @@ def test_a_fact_that_training_never_lacked_is_not_taken_for_zero(bundle):
 
 def test_contributions_add_up_to_lightgbms_own_score_and_track_its_shapley_values(bundle, data):
     model = bundle.model()
-    rows = Rows.of(data).under(model.spec).values[:200]
+    rows = TrainingRows.of(data).under(model.spec).values[:200]
     scores, parts = map(np.array, zip(*Paths(model.booster).explain(rows), strict=True))
     assert scores == pytest.approx(log_odds(model.booster, rows))
     assert np.ptp(scores - parts.sum(axis=1)) < 1e-9
@@ -165,7 +165,7 @@ def test_preparation_drops_constants_and_follows_the_scheme(scheme, kept):
     spec = InputSpec(
         (Factor("asa"), Factor("age_years"), Factor("age_years", cuts=(65,)), Factor("measure:same"))
     )
-    rows = Rows.of(cohort(usual, 50, spec)).prepared(scheme)
+    rows = TrainingRows.of(cohort(usual, 50, spec)).prepared(scheme)
     assert [factor.fact for factor in rows.spec.factors] == kept
     assert rows.values[:, -1].max() == (1 if scheme != "number" else pytest.approx(88, abs=2))
 
@@ -191,7 +191,7 @@ def test_the_search_finds_the_depth_that_an_interaction_needs():
     )
     fixed = {"feature_fraction": 1.0}
     settings = {"grid": [{"max_depth": [1, 2], "feature_fraction": [0.5]}], "parameters": fixed}
-    found = search(Rows.of(data), read_settings(settings), 0)
+    found = search(TrainingRows.of(data), read_settings(settings), 0)
     assert found["max_depth"] > 1 and found["feature_fraction"] == 1
     model = bundled(gbdt.fit(data, QUICK | {"parameters": fixed}, seed=0)).model()
     assert next(iter(interactions(model.booster, model.spec.facts))) == "age_years and lab:albumin"

@@ -9,7 +9,7 @@ from avro.compatibility import ReaderWriterCompatibilityChecker, SchemaCompatibi
 
 from periop.schemas import his, wire
 from periop.schemas.avsc import CONTRACTS, FOLDER, avro_schema, current_file
-from periop.schemas.writers import reading_for
+from periop.schemas.writers import resolution_for
 from support.writing import Written
 
 RELEASED = {
@@ -60,7 +60,7 @@ def test_no_released_file_has_changed_or_gone():
 def test_every_version_reads_every_other_and_keeps_its_units(kind):
     texts = [(FOLDER / f"{kind.__name__}.v{n}.avsc").read_text() for n in range(1, CONTRACTS[kind] + 1)]
     assert incompatibilities([*texts, json.dumps(avro_schema(kind))]) == []
-    assert [reading_for(text).convert for text in texts] == [None] * len(texts)
+    assert [resolution_for(text).convert for text in texts] == [None] * len(texts)
 
 
 @pytest.mark.parametrize(("field", "fits"), [({"default": 0}, True), ({}, False)])

@@ -8,14 +8,17 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from msgspec import inspect
+from msgspec.structs import astuple
 
 from periop.schemas import formats, his, internal, wire
-from periop.schemas.avsc import avro_schema
 from periop.schemas.journal import Fact, JournalEntry
 from periop.schemas.record import InvalidInput
 from periop.schemas.samples import Samples, Span, row_type
 from periop.schemas.unmatched import Pack, Source, Unmatched
 from periop.schemas.vitals import VitalsSample
+from periop.streams.engine import operation
+from periop.streams.matching import core
 
 ROWS = np.array([(60_000, 7, 1, [120, 80, 93, *[np.nan] * 5, 98, 36.5])], row_type(1))
 SAMPLES = Samples.of("vitals", ROWS, ("temperature",), Span(60_000, 120_000))
@@ -23,8 +26,14 @@ FACT = Fact("his", 2, 9, his.HisEvent.of(his.Milestone(his.Step.IN_ROOM, "OR 1")
 ENTRY = JournalEntry("op", 61_000, SAMPLES, (FACT,), 3, 4)
 UNMATCHED = Unmatched(61_000, (FACT,), (Pack(Source("OR 1", "p", "d"), SAMPLES),), 3)
 
-FIELDS = {1: "db003c5ea1dd9238"}
-"""A digest of both records' fields in each format. Add a line, never change one."""
+STORED = {
+    "JOURNAL": (JournalEntry, ["b868b3c0ce096acd"]),
+    "UNMATCHED": (Unmatched, ["cdc0edcc304ca10d"]),
+    "SNAPSHOT": (operation._SNAPSHOT_DECODER.type, ["adb98a9d31977c1a"]),
+    "CHECKPOINT": (core._State, ["423e7e561c3cfb81"]),
+    "EXPORT": (his.HisEvent, ["c50512e8df902f9e"]),
+}
+"""A digest of the fields in each version of a format. Add one, never change one."""
 WRITTEN = [
     (
         ENTRY,
@@ -53,12 +62,25 @@ def test_what_each_format_wrote_still_reads(record, written):
     assert internal.decode(internal.encode(record), type(record)) == record
 
 
-def test_the_fields_change_only_with_the_format():
-    def bare(node):
-        return {name: value for name, value in node.items() if name != "doc"}
+def fields_of(node):
+    """The names and types of all that a record holds. Fields stored by position have no names."""
+    if isinstance(node, inspect.Metadata):
+        return fields_of(node.type)
+    if isinstance(node, inspect.StructType | inspect.NamedTupleType):
+        named = not getattr(node, "array_like", True)
+        return [(field.name if named else "", fields_of(field.type)) for field in node.fields]
+    if isinstance(node, inspect.EnumType):
+        return [symbol.value for symbol in node.cls]
+    if isinstance(node, inspect.Type):
+        return [type(node).__name__, *map(fields_of, astuple(node))]
+    return [*map(fields_of, node)] if isinstance(node, tuple) else node
 
-    fields = json.loads(json.dumps([avro_schema(JournalEntry), avro_schema(Unmatched)]), object_hook=bare)
-    assert sha256(json.dumps(fields).encode()).hexdigest()[:16] == FIELDS[formats.JOURNAL.version]
+
+@pytest.mark.parametrize("name", STORED)
+def test_the_fields_change_only_with_the_format(name):
+    kind, digests = STORED[name]
+    fields = json.dumps(fields_of(inspect.type_info(kind)))
+    assert sha256(fields.encode()).hexdigest()[:16] == digests[getattr(formats, name).version - 1]
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+import logging
 
 import faust
 import faust.tables
@@ -15,7 +16,8 @@ from aiokafka.record.default_records import DefaultRecordBatchBuilder
 from aiokafka.record.memory_records import MemoryRecords
 from faust.transport.drivers import aiokafka as driver
 
-from periop.streams.kafka.hooks import fetching
+from periop.app.service.logs import JsonLines
+from periop.streams.kafka.hooks import faust_app, fetching
 
 
 @pytest.mark.parametrize(
@@ -51,8 +53,13 @@ def test_private_hooks_are_where_we_expect(caller, uses):
 
 
 def test_our_record_has_the_fields_of_aiokafkas():
-    assert fetching._Record.__struct_fields__ == tuple(ConsumerRecord.__dataclass_fields__)
+    assert fetching._LightRecord.__struct_fields__ == tuple(ConsumerRecord.__dataclass_fields__)
     assert "return ConsumerRecord(" in inspect.getsource(fetcher.PartitionRecords)
+
+
+def test_what_faust_logs_under_the_name_of_our_subclass_is_not_trusted():
+    record = logging.LogRecord(faust_app.App.__module__, logging.ERROR, "", 0, "got %r", ("MARKER",), None)
+    assert "MARKER" not in JsonLines().format(record)
 
 
 def batch(first, values):

@@ -8,6 +8,7 @@ import pytest
 from aiokafka import AIOKafkaProducer
 from sqlalchemy import select
 
+from periop.app.display.errors import explain
 from periop.schemas import his, wire
 from periop.schemas.outputs import NoScore, RiskEvent, Trigger
 from periop.schemas.record import DAY
@@ -183,3 +184,16 @@ def test_a_fetch_that_calls_for_many_scores_is_folded_in_turns(cluster, database
     with running(cluster, database, CountingScoring([])) as (_, wait_for):
         wait_for(lambda: total_lag(cluster) == 0, "the lag to drain")
     assert max(batches) <= STEPS_PER_TURN + bins and sum(batches) > 3 * STEPS_PER_TURN
+
+
+@pytest.mark.parametrize("role", ["scorer", "sink"])
+def test_a_journal_entry_of_a_later_format_stops_its_reader_and_stays_unread(cluster, database, role):
+    publish(cluster, [Message(cluster.topics.journal, b"op", b"\xc1pJ\x09 whatever it holds", 0)])
+    stage = {"scorer": {"scoring": ProbeScoring([])}, "sink": {"archive": Archive.open(database)}}[role]
+    with pytest.raises(ExceptionGroup) as stopped:
+        asyncio.run(Worker(cluster, **stage).run(asyncio.Event()))
+    said = explain(stopped.value)
+    assert (
+        f"{cluster.topics.journal} partition 0 offset 0" in said and "format 9, from a later periop" in said
+    )
+    assert total_lag(cluster, [role]) == 1

@@ -17,7 +17,7 @@ from periop.schemas.avsc import avro_schema
 from periop.schemas.his import HisEvent
 from periop.schemas.record import DAY, MINUTE
 from periop.schemas.vitals import VitalsSample
-from periop.schemas.writers import reading_for
+from periop.schemas.writers import resolution_for
 from periop.streams.kafka.cluster import Cluster
 from periop.streams.matching import MatchingSettings
 from periop.streams.publisher import Message, input_message
@@ -32,7 +32,7 @@ class Written(wire.SingleObject):
 
     def __init__(self, schema, references=()):
         super().__init__()
-        self.schema, self.reading = schema, reading_for(json.dumps(schema), references)
+        self.schema, self.reading = schema, resolution_for(json.dumps(schema), references)
 
     def split(self, message):
         return (self.reading, message[1:]) if message[:1] == b"\0" else super().split(message)

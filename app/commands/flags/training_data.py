@@ -45,7 +45,7 @@ def config_for(file: Path | None, table: Path | None) -> "TrainingConfig":
 
 
 @dataclass(frozen=True)
-class Source:
+class TrainingData:
     """A table, or else the settings' archive."""
 
     settings: "Settings"

@@ -14,7 +14,7 @@ from ....schemas.timeline import Timeline, standing
 from ....schemas.units import plain_name
 from ...clinical_spellings import ASA_CLASSES, GRADES
 from ...recording import Recording
-from ..intake import Draft, Place
+from ..intake import Draft, FileRow
 from .mapping import BOOKING_FIELDS, MEASURES, STEPS
 from .sheet import Sheet
 
@@ -29,7 +29,7 @@ _SEXES = {
 _URGENCIES = {urgency.lower(): urgency for urgency in his.Urgency} | {"emergency": his.Urgency.URGENT}
 
 
-class Readings(NamedTuple):
+class ChannelReadings(NamedTuple):
     """One channel's, in 8 bytes each: they are all held until the last file has been read."""
 
     channel: str
@@ -39,14 +39,14 @@ class Readings(NamedTuple):
 
 
 @dataclass
-class Operation:
+class ImportedOperation:
     draft: Draft
-    place: Place
+    place: FileRow
     began_at: int
     ended_at: int
     timeline: Timeline = field(default_factory=Timeline)
     """From the case table alone."""
-    readings: list[Readings] = field(default_factory=list)
+    readings: list[ChannelReadings] = field(default_factory=list)
     charted: set[tuple[float, his.Body]] = field(default_factory=set)
 
     def recording(self) -> Recording:
@@ -54,14 +54,14 @@ class Operation:
         return self.draft.recording((name, began_at + after, values) for name, after, values in self.readings)
 
 
-def read_cases(sheet: Sheet, operations: dict[str, Operation]) -> None:
+def read_cases(sheet: Sheet, operations: dict[str, ImportedOperation]) -> None:
     sheet.require("operation_id")
     sheet.require(*STEPS)
     ids, id_codes = sheet.ids("operation_id")
     patients, patient_codes = sheet.ids("patient_id")
     steps = {step: sheet.times(name).tolist() for name, step in STEPS.items()}
     places = {his.Step.IN_ROOM: sheet.texts("location"), his.Step.IN_RECOVERY: sheet.texts("bay")}
-    found: dict[int, Operation] = {}
+    found: dict[int, ImportedOperation] = {}
     for index in range(len(sheet)):
         operation_id, place = ids[id_codes[index]], sheet.place(index)
         times = {step: int(column[index]) for step, column in steps.items() if not isnan(column[index])}
@@ -86,19 +86,19 @@ def read_cases(sheet: Sheet, operations: dict[str, Operation]) -> None:
                 ended = max(at, ended)
             else:
                 sheet.reject([index], f"{step.lower()} is out of order: is its date right?")
-        found[index] = operations[operation_id] = Operation(draft, place, began, ended)
+        found[index] = operations[operation_id] = ImportedOperation(draft, place, began, ended)
     _patients_and_bookings(sheet, found)
     _assessments(sheet, found)
     for operation in found.values():
         operation.timeline = Timeline.of(standing(operation.draft.events))
 
 
-def _known_at(operation: Operation) -> int:
+def _known_at(operation: ImportedOperation) -> int:
     """The table does not say when its facts were learnt. They count from an hour before the operation."""
     return operation.began_at - HOUR
 
 
-def _patients_and_bookings(sheet: Sheet, operations: dict[int, Operation]) -> None:
+def _patients_and_bookings(sheet: Sheet, operations: dict[int, ImportedOperation]) -> None:
     measures = {name: sheet.measures(name).tolist() for name in MEASURES}
     texts = {name: sheet.texts(name) for name in BOOKING_FIELDS}
     sexes, grades = sheet.choices("sex", _SEXES), sheet.choices("incision_grade", GRADES)
@@ -117,7 +117,7 @@ def _patients_and_bookings(sheet: Sheet, operations: dict[int, Operation]) -> No
             draft.add(booking, at, operation.place)
 
 
-def _assessments(sheet: Sheet, operations: dict[int, Operation]) -> None:
+def _assessments(sheet: Sheet, operations: dict[int, ImportedOperation]) -> None:
     def named(prefix: str) -> list[tuple[str, str]]:
         return sorted((plain_name(f.removeprefix(prefix)), f) for f in sheet.columns if f.startswith(prefix))
 
@@ -150,7 +150,7 @@ def _lab_unit(sheet: Sheet, field: str) -> str:
     return unit
 
 
-def read_outcomes(sheet: Sheet, owners: list[Operation | None]) -> None:
+def read_outcomes(sheet: Sheet, owners: list[ImportedOperation | None]) -> None:
     sheet.require("icu_hours", "discharged", "died_in_hospital", "died", "last_seen_alive")
     icu_hours, in_hospital = sheet.numbers("icu_hours").tolist(), sheet.flags("died_in_hospital")
     times = {name: sheet.times(name, end_of_day=True) for name in ("discharged", "died", "last_seen_alive")}

@@ -31,7 +31,7 @@ OPEN_FIELDS = {"cases": ("has:", "measure:", "grade:", "lab:"), "vitals": ("othe
 _CONVERTED = tuple(dict.fromkeys((*MEASURES, "volume_ml", *CHANNEL_LIMITS)))
 
 
-class Layout(Struct, frozen=True, forbid_unknown_fields=True):
+class TableMapping(Struct, frozen=True, forbid_unknown_fields=True):
     """One table. A field that `columns` leaves out is read from the column of its own name, if any."""
 
     file: str | None = None
@@ -49,13 +49,13 @@ class Layout(Struct, frozen=True, forbid_unknown_fields=True):
 class Mapping(Struct, frozen=True, forbid_unknown_fields=True):
     timezone: str | None = None
     format: Dialect = Dialect()
-    cases: Layout | None = None
-    vitals: Layout | None = None
-    labs: Layout | None = None
-    doses: Layout | None = None
-    fluids: Layout | None = None
-    pain: Layout | None = None
-    outcomes: Layout | None = None
+    cases: TableMapping | None = None
+    vitals: TableMapping | None = None
+    labs: TableMapping | None = None
+    doses: TableMapping | None = None
+    fluids: TableMapping | None = None
+    pain: TableMapping | None = None
+    outcomes: TableMapping | None = None
 
     def __post_init__(self) -> None:
         zones = {None, *available_timezones()}
@@ -74,5 +74,5 @@ class Mapping(Struct, frozen=True, forbid_unknown_fields=True):
                         f"[{name}.units] names {field}: only {', '.join(_CONVERTED)} or lab:NAME"
                     )
 
-    def layouts(self) -> Iterator[tuple[str, Layout]]:
-        return ((name, getattr(self, name) or Layout()) for name in FIELDS)
+    def layouts(self) -> Iterator[tuple[str, TableMapping]]:
+        return ((name, getattr(self, name) or TableMapping()) for name in FIELDS)

@@ -7,11 +7,11 @@ from ....schemas.record import InvalidInput
 from ...recording import Recording
 from ..intake import Intake
 from . import records
-from .cases import Operation, read_cases, read_outcomes
+from .cases import ImportedOperation, read_cases, read_outcomes
 from .mapping import Mapping
 from .sheet import Sheet, files_by_table
 
-_READERS: dict[str, Callable[[Sheet, dict[str, Operation]], None]] = {
+_READERS: dict[str, Callable[[Sheet, dict[str, ImportedOperation]], None]] = {
     "cases": read_cases,
     "vitals": records.read_vitals,
     "labs": records.read_labs,
@@ -25,7 +25,7 @@ _READERS: dict[str, Callable[[Sheet, dict[str, Operation]], None]] = {
 def read_hospital(paths: Iterable[Path], mapping: Mapping, intake: Intake) -> Iterator[Recording]:
     """Every file is read before the first operation is given, so a refusal leaves nothing behind."""
     files = files_by_table(paths, mapping, intake)
-    operations: dict[str, Operation] = {}
+    operations: dict[str, ImportedOperation] = {}
     unread: dict[str, set[str]] = {}
     for name, layout in mapping.layouts():
         for file in files[name]:

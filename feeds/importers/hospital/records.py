@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ....models.cohort import Indices
 from ....models.inputs import Floats
 from ....schemas import his
 from ....schemas.checks import MAX_EXTRA_CHANNELS
@@ -25,17 +26,18 @@ from ....schemas.units import (
 )
 from ...measures import as_float32, in_standard_unit
 from ...tabular.cells import name_key
-from .cases import LONGEST, Operation, Readings
+from .cases import LONGEST, ChannelReadings, ImportedOperation
 from .sheet import Sheet
 
 _FLUIDS = {name_key(kind): kind for kind in his.FluidKind if kind is not his.FluidKind.UNKNOWN}
 _CHANNELS = {name_key(name): name for name in CHANNEL_LIMITS}
 
-Operations = dict[str, Operation]
-Indices = NDArray[np.intp]
+OperationsById = dict[str, ImportedOperation]
 
 
-def rows_by_operation(sheet: Sheet, operations: Operations) -> Iterator[tuple[Operation, Indices]]:
+def rows_by_operation(
+    sheet: Sheet, operations: OperationsById
+) -> Iterator[tuple[ImportedOperation, Indices]]:
     sheet.require("operation_id")
     ids, codes = sheet.ids("operation_id")
     for code, rows in _groups(codes):
@@ -47,7 +49,7 @@ def rows_by_operation(sheet: Sheet, operations: Operations) -> Iterator[tuple[Op
             sheet.reject_gaps(rows, "operation_id")
 
 
-def read_vitals(sheet: Sheet, operations: Operations) -> None:
+def read_vitals(sheet: Sheet, operations: OperationsById) -> None:
     sheet.require("time")
     times = sheet.times("time")
     sheet.reject_gaps(np.flatnonzero(np.isnan(times)), "time")
@@ -65,7 +67,9 @@ def read_vitals(sheet: Sheet, operations: Operations) -> None:
         sheet.intake.note_artefacts(channel, values, sheet.table.file, sheet.table.rows)
         for operation, rows, after_ms in owned:
             if (read := ~np.isnan(values[rows])).any():
-                operation.readings.append(Readings(channel, after_ms[read], as_float32(values[rows[read]])))
+                operation.readings.append(
+                    ChannelReadings(channel, after_ms[read], as_float32(values[rows[read]]))
+                )
 
 
 def _wide(sheet: Sheet) -> Iterator[tuple[str, Floats]]:
@@ -110,7 +114,7 @@ def _check_count(sheet: Sheet, channels: int) -> None:
         raise InvalidInput("too-large", f"{sheet.table.file} has more than {MAX_EXTRA_CHANNELS} channels")
 
 
-def read_labs(sheet: Sheet, operations: Operations) -> None:
+def read_labs(sheet: Sheet, operations: OperationsById) -> None:
     for fields in (("operation_id", "patient_id"), ("time",), ("analyte",), ("value",)):
         sheet.require(*fields)
     analytes, units = sheet.texts("analyte"), sheet.texts("unit")
@@ -126,7 +130,7 @@ def read_labs(sheet: Sheet, operations: Operations) -> None:
     _note(sheet, "analytes that periop does not list, so units were not converted", analytes, ANALYTES)
 
 
-def read_doses(sheet: Sheet, operations: Operations) -> None:
+def read_doses(sheet: Sheet, operations: OperationsById) -> None:
     drugs, units = sheet.texts("drug"), sheet.texts("unit")
     routes = [route and route.replace(".", "") for route in sheet.texts("route")]  # i.v.
     amounts = sheet.numbers("amount", np.array([name != "" for name in drugs], bool)).tolist()
@@ -144,24 +148,26 @@ def read_doses(sheet: Sheet, operations: Operations) -> None:
     _note(sheet, "routes other than iv", [standard_route(route) or "" for route in routes], {"iv"})
 
 
-def read_fluids(sheet: Sheet, operations: Operations) -> None:
+def read_fluids(sheet: Sheet, operations: OperationsById) -> None:
     fields = {"kind": sheet.choices("kind", _FLUIDS), "volume_ml": sheet.measures("volume_ml").tolist()}
     _add_timed(sheet, operations, fields, lambda _, kind, volume: his.Fluid(kind, volume))
 
 
-def read_pain(sheet: Sheet, operations: Operations) -> None:
+def read_pain(sheet: Sheet, operations: OperationsById) -> None:
     _add_timed(sheet, operations, {"score": sheet.numbers("score").tolist()}, lambda _, n: his.PainScore(n))
 
 
-def owners_of(sheet: Sheet, operations: Operations) -> list[Operation | None]:
-    owners: list[Operation | None] = [None] * len(sheet)
+def owners_of(sheet: Sheet, operations: OperationsById) -> list[ImportedOperation | None]:
+    owners: list[ImportedOperation | None] = [None] * len(sheet)
     for operation, rows in rows_by_operation(sheet, operations):
         for index in rows.tolist():
             owners[index] = operation
     return owners
 
 
-def _by_patient(sheet: Sheet, operations: Operations, times: list[float]) -> list[list[Operation]]:
+def _by_patient(
+    sheet: Sheet, operations: OperationsById, times: list[float]
+) -> list[list[ImportedOperation]]:
     of_patient = defaultdict(list)
     for operation in operations.values():
         if operation.draft.patient_id:
@@ -180,7 +186,7 @@ def _by_patient(sheet: Sheet, operations: Operations, times: list[float]) -> lis
     return found
 
 
-def _taking_result(theirs: list[Operation], at: int) -> list[Operation]:
+def _taking_result(theirs: list[ImportedOperation], at: int) -> list[ImportedOperation]:
     """Which of a patient's operations take a result, by the rule of live matching.
 
     Live, one that follows the last step is taken in case more steps come. A table has them all, so such a
@@ -193,7 +199,7 @@ def _taking_result(theirs: list[Operation], at: int) -> list[Operation]:
 
 
 def _add_timed(
-    sheet: Sheet, operations: Operations, fields: dict[str, list[Any]], make: Callable[..., his.Body]
+    sheet: Sheet, operations: OperationsById, fields: dict[str, list[Any]], make: Callable[..., his.Body]
 ) -> None:
     for field in ("time", *fields):
         sheet.require(field)
@@ -203,7 +209,7 @@ def _add_timed(
 
 def _add(
     sheet: Sheet,
-    owners: list[list[Operation]],
+    owners: list[list[ImportedOperation]],
     times: list[float],
     fields: dict[str, list[Any]],
     make: Callable[..., his.Body],

@@ -18,15 +18,15 @@ from ...clinical_spellings import YES_OR_NO
 from ...measures import in_standard_unit
 from ...tabular import Column, read_table
 from ...tabular.cells import name_key
-from ..intake import Intake, Place
-from .mapping import FIELDS, OPEN_FIELDS, Layout, Mapping
+from ..intake import FileRow, Intake
+from .mapping import FIELDS, OPEN_FIELDS, Mapping, TableMapping
 
 _WHOLE = re.compile(r"(?<=\d)\.0$")
 _ROUNDED = re.compile(r"\d[.,]\d+E\+\d+", re.IGNORECASE)
 
 
 class Sheet:
-    def __init__(self, path: Path, name: str, layout: Layout, mapping: Mapping, intake: Intake) -> None:
+    def __init__(self, path: Path, name: str, layout: TableMapping, mapping: Mapping, intake: Intake) -> None:
         self.name, self.layout, self.intake = name, layout, intake
         self.zone = layout.timezone or mapping.timezone
         expected = [c for field in FIELDS[name] for c in _each(layout.columns.get(field, field))]
@@ -60,7 +60,7 @@ class Sheet:
     def unread(self) -> set[str]:
         return {name for name in self.table.names if name and name_key(name) not in self._read}
 
-    def place(self, index: int) -> Place:
+    def place(self, index: int) -> FileRow:
         return self.table.file, int(self.table.rows[index])
 
     def reject(self, indices: Iterable[int], cause: str) -> None:

@@ -9,7 +9,7 @@ from aiokafka.consumer import fetcher
 from aiokafka.errors import CorruptRecordException
 
 
-class _Record(msgspec.Struct, gc=False):
+class _LightRecord(msgspec.Struct, gc=False):
     """aiokafka's ConsumerRecord, field for field. Building that one was a third of a worker's time."""
 
     topic: str
@@ -48,7 +48,7 @@ class _FetchResult(fetcher.FetchResult):  # type: ignore[misc]
             first, kind = source.next_fetch_offset, batch.timestamp_type
             if not batch.is_control_batch:
                 records += [
-                    _Record(
+                    _LightRecord(
                         topic, partition, offset, r.timestamp, kind, key := r.key, value := r.value, None,
                         -1 if key is None else len(key), -1 if value is None else len(value),
                         tuple(r.headers),
@@ -64,5 +64,5 @@ class _FetchResult(fetcher.FetchResult):  # type: ignore[misc]
 
 def install_fast_fetching() -> None:
     """Make every aiokafka consumer in this process build its records the cheaper way."""
-    fetcher.ConsumerRecord = _Record
+    fetcher.ConsumerRecord = _LightRecord
     fetcher.FetchResult = _FetchResult

@@ -73,7 +73,7 @@ class TopicLayout(NamedTuple):
         return f"topic id {self.id} with {self.partitions} partition{'s' * (self.partitions > 1)}"
 
 
-class Layout(NamedTuple):
+class ClusterLayout(NamedTuple):
     brokers: int
     topics: dict[str, TopicLayout]
     """Those that exist and that this login may see."""
@@ -90,13 +90,13 @@ async def partitions_of(consumer: AIOKafkaConsumer, topics: Iterable[str]) -> li
     ]
 
 
-async def layout_of(consumer: AIOKafkaConsumer, topics: Collection[str]) -> Layout:
+async def layout_of(consumer: AIOKafkaConsumer, topics: Collection[str]) -> ClusterLayout:
     """Ask a broker for these topics' ids, partitions and replicas."""
     client = consumer._client
     if (node := client.get_random_node()) is None:
         raise NodeNotReadyError
     answer = await client.send(node, _Request(topics))
-    layout = Layout(len(answer.brokers), {}, set())
+    layout = ClusterLayout(len(answer.brokers), {}, set())
     for error, name, high, low, _, partitions, *_ in answer.topics:
         if for_code(error) is TopicAuthorizationFailedError:
             layout.forbidden.add(name)

@@ -10,8 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from periop.feeds.hl7.convert import convert
-from periop.feeds.hl7.message import Message, Segment, escape, split_messages
-from periop.feeds.hl7.mllp import Deframer, Frame, Verdict, acknowledgement, framed
+from periop.feeds.hl7.message import Hl7Message, Segment, escape, split_messages
+from periop.feeds.hl7.mllp import AckCode, Deframer, Frame, acknowledgement, framed
 from periop.feeds.hl7.site import Site
 from periop.schemas import wire
 from periop.schemas.record import InvalidInput
@@ -39,7 +39,7 @@ def test_other_endings_and_delimiters_give_the_same_samples(variant):
 
 def test_a_line_feed_inside_a_note_is_text():
     data = oru(heart_rate(71), "NTE|1||first line\nPID is on the second", obx("150456^^MDC", 98, "%"))
-    assert Message(data).first("NTE").text(3) == "first line\nPID is on the second"
+    assert Hl7Message(data).first("NTE").text(3) == "first line\nPID is on the second"
     assert [channels(sample) for sample in read(data).samples] == [{"heart_rate": 71, "spo2": 98}]
 
 
@@ -180,8 +180,8 @@ def test_any_bytes_give_the_same_frames_however_they_are_cut(pieces):
     ("more", "codes"), [("", "AA AE AR"), ("|||AL|NE", "CA CR CE"), ("|||NE|AL", "AA AE AR")]
 )
 def test_another_library_reads_the_acknowledgement(more, codes):
-    header = Message(oru(control="id\\F\\7", more=more)).header
-    for verdict, code in zip(Verdict, codes.split(), strict=True):
+    header = Hl7Message(oru(control="id\\F\\7", more=more)).header
+    for verdict, code in zip(AckCode, codes.split(), strict=True):
         [frame] = deframed(acknowledgement(header, verdict, "a|b\r\x1c", "9", NOW))
         ack = hl7.parse(frame.data)
         assert [ack[f"MSA.{n}"] for n in (1, 2, 3)] == [code, "id|7", "a|b\r\x1c"]
@@ -226,7 +226,7 @@ def test_mutated_messages_never_crash_and_give_only_what_can_be_sent():
             continue
         assert conversion.records or conversion.skipped
         assert all(len(wire.encode(record)) < wire.MAX_MESSAGE_BYTES for record in conversion.records)
-        reply = acknowledgement(conversion.message.header, Verdict.REFUSED, str(conversion.skipped), "1", NOW)
+        reply = acknowledgement(conversion.message.header, AckCode.REFUSED, str(conversion.skipped), "1", NOW)
         assert [frame.fault for frame in deframed(reply, max_bytes=20_000)] == [None]
         converted += bool(conversion.records)
     assert converted > 5_000
