@@ -37,21 +37,28 @@ _PRIMITIVES = {
 
 
 def current_file(kind: type[Record]) -> Path:
+    """The contract's newest .avsc file, which is the schema that periop writes with."""
     return FOLDER / f"{kind.__name__}.v{CONTRACTS[kind]}.avsc"
 
 
 def avro_schema(kind: type[Record]) -> dict[str, Any]:
+    """The Avro schema of the record as its class defines it now, whether or not that has been released."""
     return {"namespace": "periop", **_avro(types.type_info(kind), set())}
 
 
 def _avro(info: types.Type, defined: set[type]) -> Any:
+    """The Avro form of one type.
+
+    `defined` gathers the records and enums already spelt out, since Avro wants only the name after that.
+    """
     match info:
         case types.Metadata(extra={"avro": avro}):
             return avro
         case types.Metadata():
             return _avro(info.type, defined)
         case types.UnionType():
-            return sorted((_avro(branch, defined) for branch in info.types), key=lambda b: b != "null")
+            branches = [_avro(branch, defined) for branch in info.types]
+            return sorted(branches, key=lambda branch: branch != "null")  # a default must fit the first
         case types.VarTupleType():
             return {"type": "array", "items": _avro(info.item_type, defined)}
         case types.DictType():
@@ -74,13 +81,21 @@ def _avro(info: types.Type, defined: set[type]) -> Any:
 
 
 def _field(field: types.Field, defined: set[type]) -> dict[str, Any]:
+    """The Avro form of a record's field, with its description and default if it has them."""
     avro = {"name": field.name, "type": _avro(field.type, defined)}
     if isinstance(field.type, types.Metadata) and field.type.extra_json_schema:
         avro["doc"] = field.type.extra_json_schema["description"]
     if not field.required:
-        default = field.default if field.default_factory is msgspec.NODEFAULT else field.default_factory()
-        avro["default"] = default.name if isinstance(default, Enum) else [] if default == () else default
+        avro["default"] = _default(field)
     return avro
+
+
+def _default(field: types.Field) -> Any:
+    """An optional field's default, as Avro spells it in JSON."""
+    default = field.default if field.default_factory is msgspec.NODEFAULT else field.default_factory()
+    if isinstance(default, Enum):
+        return default.name
+    return [] if default == () else default
 
 
 def write_contract(kind: type[Record]) -> None:

@@ -11,9 +11,7 @@ from . import his
 from .kinds import KINDS
 from .patients import pseudonym
 from .record import DAY, MINUTE, InvalidInput, as_datetime
-from .units import (
-    plain_name,
-)
+from .units import plain_name
 
 MAX_ID_LENGTH = 128
 MAX_TEXT_LENGTH = 512
@@ -32,6 +30,7 @@ _CONTROL = re.compile(r"[\x00-\x1f\x7f]")
 
 
 def check_time(field: str, at: int, now: int) -> None:
+    """Refuse a time that is before 1970, or more than `MAX_CLOCK_LEAD` after `now`."""
     if at > now + MAX_CLOCK_LEAD:
         raise InvalidInput(
             "future-time",
@@ -43,31 +42,40 @@ def check_time(field: str, at: int, now: int) -> None:
 
 
 def check_id(field: str, text: str) -> str:
+    """Return the id, or refuse one that is blank, too long or holds a control character."""
     if not text.strip() or len(text) > MAX_ID_LENGTH:
         raise InvalidInput("bad-text", f"{field} must have 1 to {MAX_ID_LENGTH} characters, not only spaces")
-    if control := _CONTROL.search(text):
+    control = _CONTROL.search(text)
+    if control:
         raise InvalidInput("bad-text", f"{field} holds the control character U+{ord(control[0]):04X}")
     return text
 
 
 @lru_cache(maxsize=1024)
 def channel_name(text: str) -> str:
-    return check_id("a channel's name", plain_name(check_id("a channel's name", text)))
+    """The plain form of an extra channel's name. Both forms must pass `check_id`."""
+    check_id("a channel's name", text)
+    return check_id("a channel's name", plain_name(text))
 
 
 def checked(event: his.HisEvent, now: int, key: bytes) -> his.HisEvent:
-    """The event as the journal holds it: standard names and units, and patient ids hashed."""
+    """The event as the journal holds it: standard names and units, and patient ids hashed with `key`.
+
+    Raises `InvalidInput` for the first fault that it finds.
+    """
     bodies = event.bodies
     if len(bodies) != 1:
         raise InvalidInput(
             "bad-event", f"a HIS event needs exactly one known kind of fact, not {len(bodies)}"
         )
-    if event.operation_id is None and event.patient_id is None and not event.revision:
+    names_nobody = event.operation_id is None and event.patient_id is None
+    if names_nobody and not event.revision:
         raise InvalidInput("no-operation", "the event names neither an operation nor a patient")
     if not 0 <= event.revision <= MAX_REVISION:
         raise InvalidInput("bad-event", f"revision is {event.revision}, outside 0 to 2^62")
     for field in ("event_id", "operation_id", "patient_id"):
-        if (text := getattr(event, field)) is not None:
+        text = getattr(event, field)
+        if text is not None:
             check_id(field, text)
     check_time("occurred_at", event.occurred_at, now)
     check_time("recorded_at", event.known_at, now)
@@ -81,6 +89,7 @@ def checked(event: his.HisEvent, now: int, key: bytes) -> his.HisEvent:
 
 
 def _pseudonymised(event: his.HisEvent, key: bytes) -> his.HisEvent:
+    """The event with each patient id hashed, and its own id too if that was derived from one."""
     merge = event.merge
     if merge:
         former = check_id("former_patient_id", merge.former_patient_id)
@@ -95,6 +104,7 @@ def _pseudonymised(event: his.HisEvent, key: bytes) -> his.HisEvent:
 
 
 def _check_sizes(field: str, value: Any) -> None:
+    """Refuse long text, a NUL or too many items, at any depth of a body given as plain values."""
     if isinstance(value, str):
         if len(value) > MAX_TEXT_LENGTH:
             raise InvalidInput("bad-text", f"{field} is longer than {MAX_TEXT_LENGTH} characters")

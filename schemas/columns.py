@@ -16,11 +16,13 @@ from .record import InvalidInput, Record
 # A last field that no sender can know shows that each record ended exactly where its message did.
 _END = "end_of_message"
 _END_VALUE = secrets.randbits(62)
-fastavro.schemaless_writer(_end_bytes := BytesIO(), "long", _END_VALUE)
+_end_bytes = BytesIO()
+fastavro.schemaless_writer(_end_bytes, "long", _END_VALUE)
 
 
 @cache
 def _schema(kind: type[Record]) -> str:
+    """The record's current schema as JSON, with the end marker as one more field."""
     schema = json.loads(fastavro.schema.to_parsing_canonical_form(wire.current_schema(kind)))
     schema["fields"].append({"name": _END, "type": "long"})
     return json.dumps(schema)
@@ -28,22 +30,29 @@ def _schema(kind: type[Record]) -> str:
 
 @cache
 def column_types(kind: type[Record]) -> pa.Schema:
+    """The Arrow schema of the batches that `decode_columns` returns for this kind of record."""
     return pyruhvro.deserialize_array([], _schema(kind)).drop_columns(_END).schema
 
 
 def decode_columns(
     messages: Sequence[bytes], kind: type[Record], framing: wire.Framing = wire.SINGLE_OBJECT
 ) -> pa.RecordBatch | None:
-    """None unless all are sound and under the current schema. `wire` then tells which is which, and why."""
+    """Decode the messages into one batch, with a row for each.
+
+    None unless all are sound and under the current schema. `wire` then tells which is which, and why.
+    """
     try:
-        reading, body = framing.split(messages[0])
-        header, end = messages[0].removesuffix(body), _end_bytes.getvalue()
-        skip = len(header)
-        bodies = [message[skip:] + end for message in messages if message.startswith(header)]
-        if reading.kind is not kind or reading.reader or reading.convert or len(bodies) < len(messages):
+        resolution, body = framing.split(messages[0])
+        header = messages[0].removesuffix(body)
+        header_bytes = len(header)
+        end = _end_bytes.getvalue()
+        bodies = [message[header_bytes:] + end for message in messages if message.startswith(header)]
+        is_current = resolution.kind is kind and not resolution.reader and not resolution.convert
+        if not is_current or len(bodies) < len(messages):
             return None
         columns = pyruhvro.deserialize_array(bodies, _schema(kind))
         columns.validate(full=True)  # that text is UTF-8
     except (InvalidInput, ValueError):
         return None
-    return columns.drop_columns(_END) if (columns[_END].to_numpy() == _END_VALUE).all() else None
+    ended_in_place = (columns[_END].to_numpy() == _END_VALUE).all()
+    return columns.drop_columns(_END) if ended_in_place else None

@@ -12,7 +12,10 @@ _MAX_MESSAGE = 1_000
 
 
 class DeadLetter(NamedTuple):
-    """It holds raw input, patient ids included."""
+    """An input that was refused: where it was, why it failed, and its key and value.
+
+    It holds raw input, patient ids included.
+    """
 
     topic: str
     partition: int
@@ -24,6 +27,7 @@ class DeadLetter(NamedTuple):
     value: bytes | None
 
     def headers(self, stage: str = "sequencer") -> list[tuple[str, bytes]]:
+        """The Kafka headers that give its source and cause. `stage` names what refused it."""
         # The message may quote the input, and PostgreSQL takes no NUL in text.
         message = self.message[:_MAX_MESSAGE].replace("\0", "\\0")
         fields = {
@@ -39,11 +43,19 @@ class DeadLetter(NamedTuple):
 
     @classmethod
     def read(cls, key: bytes | None, value: bytes | None, headers: Headers, failed_at: int) -> "DeadLetter":
+        """Rebuild a letter from a record of the dead-letter topic. Raises `InvalidInput` without headers."""
         # Ours come after the input's own headers, so they win.
         ours = {name.removeprefix(_PREFIX): text for name, text in headers if name.startswith(_PREFIX)}
         try:
-            source = ours["topic"].decode(), int(ours["partition"]), int(ours["offset"])
-            cause = ours["exception.class.name"].decode(), ours["exception.message"].decode()
+            return cls(
+                topic=ours["topic"].decode(),
+                partition=int(ours["partition"]),
+                source_offset=int(ours["offset"]),
+                failed_at=failed_at,
+                reason=ours["exception.class.name"].decode(),
+                message=ours["exception.message"].decode(),
+                key=key,
+                value=value,
+            )
         except (KeyError, ValueError) as error:
             raise InvalidInput("wrong-record", "a dead letter lacks its error headers") from error
-        return cls(*source, failed_at, *cause, key, value)

@@ -20,7 +20,10 @@ def operations_reached(event: HisEvent, timelines: Mapping[str, Timeline]) -> li
 def reached_at(
     reach: Reach, at: int, timelines: Mapping[str, Timeline], *, entering: bool = False
 ) -> list[str]:
-    """The same, for an event of this reach at this time. `entering` says that it is an entry to the room."""
+    """The ids of the operations that take an event of this reach at this time, earliest due first.
+
+    `entering` says that the event is an entry to the room.
+    """
     in_order = sorted(timelines, key=lambda name: (timelines[name].due_at, name))
     begun = [name for name in in_order if timelines[name].began_at <= at]
 
@@ -53,10 +56,10 @@ def reached_at(
         case Reach.ALL_BEGUN:
             return begun
         case Reach.DUE_THAT_DAY:
-            due = [
-                name for name in going_ahead(not_over(in_order)) if abs(timelines[name].due_at - at) <= DAY
-            ]
+            still_open = going_ahead(not_over(in_order))
+            due = [name for name in still_open if abs(timelines[name].due_at - at) <= DAY]
             if len(due) == 1:
                 return due
-            # An entry to the room may begin any of them, so it is given to none.
-            return [] if entering else [name for name in due if name in begun][-1:]
+            if entering:  # it may begin any of them, so it is given to none
+                return []
+            return [name for name in due if name in begun][-1:]

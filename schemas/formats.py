@@ -30,7 +30,10 @@ class UnknownFormat(InvalidInput):
 
 @dataclass(frozen=True)
 class StoredFormat:
+    """One kind of stored thing, with the upgrades that lift each of its versions to the next."""
+
     title: str
+    """What an error calls it."""
     upgrades: tuple[Upgrade, ...] = ()
 
     @property
@@ -39,7 +42,7 @@ class StoredFormat:
         return len(self.upgrades) + 1
 
     def require(self, version: object, title: str | None = None) -> int:
-        """Return the version if it can be read. `title` names the thing that has it."""
+        """Return the version, or raise `UnknownFormat` if it cannot be read. `title` names what has it."""
         if isinstance(version, int) and 1 <= version <= self.version:
             return version
         later = isinstance(version, int) and version > self.version

@@ -7,6 +7,8 @@ from .record import Instant, Record, Symbols, doc
 
 
 class Sex(Symbols):
+    """The patient's sex, as the hospital records it."""
+
     UNKNOWN = auto()
     FEMALE = auto()
     MALE = auto()
@@ -14,6 +16,8 @@ class Sex(Symbols):
 
 
 class Urgency(Symbols):
+    """How soon the operation is needed. URGENT and IMMEDIATE count as an emergency."""
+
     UNKNOWN = auto()
     ELECTIVE = auto()
     EXPEDITED = auto()
@@ -22,6 +26,8 @@ class Urgency(Symbols):
 
 
 class Step(Symbols):
+    """The milestones of an operation, in their usual order. `timeline` maps each to a phase."""
+
     UNKNOWN = auto()
     IN_ROOM = auto()
     INDUCTION = auto()
@@ -34,6 +40,8 @@ class Step(Symbols):
 
 
 class FluidKind(Symbols):
+    """What a volume is of. BLOOD_LOSS and URINE are lost, and the others are given."""
+
     UNKNOWN = auto()
     CRYSTALLOID = auto()
     COLLOID = auto()
@@ -190,6 +198,7 @@ class HisEvent(Record, frozen=True):
 
     @property
     def bodies(self) -> list[Body]:
+        """Every body that is set. An event that has yet to be checked may have none, or several."""
         return [body for name in BODY_FIELDS.values() if (body := getattr(self, name)) is not None]
 
     @property

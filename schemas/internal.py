@@ -18,6 +18,8 @@ _TAG_BYTES = 3
 
 
 class _Envelope(NamedTuple):
+    """How one kind of record is marked, versioned and decoded."""
+
     tag: bytes
     """It starts with C1, which starts no text and no MessagePack."""
     format: formats.StoredFormat
@@ -31,18 +33,18 @@ _ENVELOPES = {
 
 
 def encode(record: JournalEntry | Unmatched) -> bytes:
-    """The record in its current format."""
-    tag, stored, _ = _ENVELOPES[type(record)]
-    return tag + stored.pack(record)
+    """The record as a message: its tag, its current format's version, then MessagePack."""
+    tag, stored_format, _ = _ENVELOPES[type(record)]
+    return tag + stored_format.pack(record)
 
 
 def decode(message: bytes, kind: type[R]) -> R:
     """Read a record of any known format. Raises `UnknownFormat` for another, and `InvalidInput` for junk."""
-    tag, stored, decoder = _ENVELOPES[kind]
+    tag, stored_format, decoder = _ENVELOPES[kind]
     if message[:_TAG_BYTES] != tag or len(message) == _TAG_BYTES:
         raise InvalidInput("wrong-record", f"the message is not a {kind.__name__}")
     try:
-        record: R = stored.unpack(message[_TAG_BYTES:], decoder)
+        record: R = stored_format.unpack(message[_TAG_BYTES:], decoder)
     except (DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise InvalidInput("corrupt", f"the body is not a valid {kind.__name__}") from error
     return record

@@ -23,7 +23,10 @@ class Fact(Record, frozen=True, array_like=True):
 
 
 class JournalEntry(Record, frozen=True, array_like=True):
-    """Samples or facts. With neither it is a clock entry: nothing more had come by received_at."""
+    """One operation's next samples or facts.
+
+    With neither it is a clock entry: nothing more had come by `received_at`.
+    """
 
     operation_id: str
     received_at: Annotated[Instant, doc("Wall-clock time. Only a clock entry makes the engine act on it.")]
@@ -34,6 +37,7 @@ class JournalEntry(Record, frozen=True, array_like=True):
 
     @property
     def is_clock(self) -> bool:
+        """Whether it holds no input, and only says that time has passed."""
         return self.samples is None and not self.facts
 
 

@@ -77,6 +77,8 @@ ChartEntry = Stated | Measured | Added
 
 @dataclass(frozen=True, kw_only=True)
 class Kind(Generic[B]):
+    """All that differs from one kind of HIS event to another."""
+
     body: type[B]
     check: Callable[[B], B]
     """Returns the body in standard names and units, or raises `InvalidInput`."""
@@ -144,7 +146,8 @@ def _chart_assessment(assessment: his.Assessment) -> Iterator[ChartEntry]:
 
 
 def _check_lab(lab: his.LabResult) -> his.LabResult:
-    return his.LabResult(*standard_lab(lab.analyte, lab.value, lab.unit))
+    analyte, value, unit = standard_lab(lab.analyte, lab.value, lab.unit)
+    return his.LabResult(analyte, value, unit)
 
 
 def _chart_lab(lab: his.LabResult) -> Iterator[ChartEntry]:
@@ -159,6 +162,7 @@ def _check_dose(dose: his.DrugDose) -> his.DrugDose:
 
 
 def _chart_dose(dose: his.DrugDose) -> Iterator[ChartEntry]:
+    """Add to the drug's own total and, for an intravenous opioid, to the total in morphine equivalents."""
     unit = "" if dose.unit == "mg" else f"[{dose.unit}]"
     yield Added(f"dose:{dose.drug}{unit}", dose.amount)
     if dose.drug in MORPHINE_EQUIVALENTS and dose.route in (None, "iv"):
@@ -183,7 +187,10 @@ def _check_milestone(milestone: his.Milestone) -> his.Milestone:
 
 
 def _chart_milestone(_: his.Milestone) -> Iterable[ChartEntry]:
-    """Models see it as the phase, which the timeline works out. Here it only moves the chart's time on."""
+    """Chart nothing: a milestone only moves the chart's time on.
+
+    Models see it as the phase, which the timeline works out.
+    """
     return ()
 
 

@@ -45,7 +45,7 @@ class Horizon(NamedTuple):
 
 
 class AlertDefaults(NamedTuple):
-    """For what a policy leaves out."""
+    """An outcome's alert settings, for whatever a policy leaves out."""
 
     persistence: int
     quiet_s: int
@@ -69,6 +69,8 @@ quiet, might have no successor for days."""
 
 @dataclass(frozen=True, kw_only=True)
 class Outcome:
+    """One thing that periop predicts: how it is labelled, when its scoring stops and where scores go."""
+
     name: str
     title: str
     definition: Callable[[LabelRule], str]
@@ -94,15 +96,20 @@ _DOSEFORMER_FACTS = (
 
 
 def _died(event: HisEvent) -> bool:
+    """Whether the event tells of a death, by itself or as the end of the hospital stay."""
     return bool(event.death or (event.discharge and not event.discharge.alive))
 
 
 def _pain(history: History) -> bool | None:
+    """Whether a pain score soon after waking reached the rule's level.
+
+    A negative label needs at least one score in that window, and the window or the operation to be over.
+    """
     woke_at = history.timeline.horizon(WAKING.phase)
     if woke_at == NEVER:
         return None
     end = woke_at + history.rule.pain_within_min * MINUTE
-    scores = [e.pain.score for e in history.own if e.pain and woke_at <= e.occurred_at <= end]
+    scores = [event.pain.score for event in history.own if event.pain and woke_at <= event.occurred_at <= end]
     if scores and max(scores) >= history.rule.pain_score:
         return True
     over = history.timeline.phase is Phase.CLOSED or history.own[-1].occurred_at >= end
@@ -110,21 +117,23 @@ def _pain(history: History) -> bool | None:
 
 
 def _death_30d(history: History) -> bool | None:
+    """Whether the patient died within 30 days of the start. Unknown until they die or are seen after that."""
     end = history.began_at + _THIRTY_DAYS
     death = next(filter(_died, history.since), None)
     if death:
         return death.occurred_at <= end
-    seen_alive = (e for e in history.since if e.follow_up or e.discharge or e.milestone or e.pain)
-    return False if any(e.occurred_at >= end for e in seen_alive) else None
+    later = (event for event in history.since if event.occurred_at >= end)
+    survived = any(event.follow_up or event.discharge or event.milestone or event.pain for event in later)
+    return False if survived else None
 
 
 def _in_hospital_death(history: History) -> bool | None:
-    """Decided by how this stay ended: a death in a later stay does not count."""
-    own = [e for e in history.own if e.occurred_at >= history.began_at]
-    events = own if any(e.discharge for e in own) else history.since
-    discharge = next((e for e in events if e.discharge), None)
+    """Whether this hospital stay ended in death. A death in a later stay does not count."""
+    own = [event for event in history.own if event.occurred_at >= history.began_at]
+    events = own if any(event.discharge for event in own) else history.since
+    discharge = next((event for event in events if event.discharge), None)
     left_at = discharge.occurred_at if discharge else NEVER
-    death = next((e.death for e in events if e.death and e.occurred_at <= left_at), None)
+    death = next((event.death for event in events if event.death and event.occurred_at <= left_at), None)
     if death and death.in_hospital is not None:
         return death.in_hospital
     if discharge is None:
@@ -133,7 +142,8 @@ def _in_hospital_death(history: History) -> bool | None:
 
 
 def _icu_stay(history: History) -> bool | None:
-    hours = [e.icu_stay.hours for e in history.own if e.icu_stay]
+    """Whether the hours of intensive care add up to more than the rule's. Unknown until some are charted."""
+    hours = [event.icu_stay.hours for event in history.own if event.icu_stay]
     return sum(hours) > history.rule.icu_over_hours if hours else None
 
 
@@ -142,9 +152,9 @@ def _pain_definition(rule: LabelRule) -> str:
 
 
 def _icu_stay_definition(rule: LabelRule) -> str:
-    return (
-        f"Intensive care for over {rule.icu_over_hours:g} hours" if rule.icu_over_hours else "Intensive care"
-    )
+    if rule.icu_over_hours:
+        return f"Intensive care for over {rule.icu_over_hours:g} hours"
+    return "Intensive care"
 
 
 _ROWS = (

@@ -15,10 +15,13 @@ JournalOffset = Annotated[int, doc("The journal entry that caused it.")]
 
 
 def event_id(*parts: object) -> str:
+    """An id that is a hash of its parts, so that a redelivery or a replay gives the same one."""
     return blake2b("\0".join(map(str, parts)).encode(), digest_size=16).hexdigest()
 
 
 class Provenance(Symbols):
+    """What a bundle was trained on: simulated operations, a public data set or a hospital's own data."""
+
     UNKNOWN = auto()
     SIMULATED = auto()
     PUBLIC = auto()
@@ -26,6 +29,8 @@ class Provenance(Symbols):
 
 
 class Trigger(Symbols):
+    """What made the engine score."""
+
     UNKNOWN = auto()
     BIN_CLOSED = auto()
     HIS_EVENT = auto()
@@ -37,6 +42,8 @@ class Trigger(Symbols):
 
 
 class NoScore(Symbols):
+    """Why a risk event has no probability."""
+
     UNKNOWN = auto()
     TOO_FEW_FACTS = auto()
     TOO_FEW_VITALS = auto()
@@ -96,10 +103,13 @@ class RiskEvent(Record, frozen=True):
 
     @property
     def journal_offset(self) -> int:
+        """The offset of the journal entry that caused it."""
         return self.sequence // SEQUENCE_STRIDE
 
 
 class AlertState(Symbols):
+    """The change that an alert event announces."""
+
     UNKNOWN = auto()
     RAISED = auto()
     ESCALATED = auto()
@@ -107,6 +117,8 @@ class AlertState(Symbols):
 
 
 class AlertCause(Symbols):
+    """Why an alert was raised, escalated or cleared."""
+
     UNKNOWN = auto()
     RISK_HIGH = auto()
     RISK_FELL = auto()
@@ -145,10 +157,13 @@ class AlertEvent(Record, frozen=True):
 
     @property
     def journal_offset(self) -> int:
+        """The offset of the journal entry that caused it."""
         return self.sequence // SEQUENCE_STRIDE
 
 
 class Unused(Symbols):
+    """Why a journalled input was left out of every score, as a `Notice` gives it."""
+
     UNKNOWN = auto()
     REPEAT = auto()
     SUPERSEDED = auto()

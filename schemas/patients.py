@@ -31,6 +31,8 @@ def pseudonym(patient_id: str, key: bytes) -> str:
 
 
 class MergedIds(NamedTuple):
+    """The two ids that a merge makes one patient: the one that is kept, and the one that is given up."""
+
     survivor: str
     former: str
 
@@ -103,6 +105,7 @@ class Ownership:
 
     @classmethod
     def of(cls, events: Iterable[HisEvent]) -> "Ownership":
+        """The ownership that these standing events give."""
         ownership = cls()
         for event in events:
             ownership.add(event)

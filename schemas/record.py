@@ -34,7 +34,10 @@ class Symbols(StrEnum):
 
 
 class InvalidInput(ValueError):
-    """The sender's fault. `reason` is a fixed word, fit for a log or metric; the message names the cause."""
+    """An input or setting that is refused, through the fault of whoever gave it.
+
+    `reason` is a fixed word, fit for a log or metric. The message names the cause.
+    """
 
     def __init__(self, reason: str, message: str) -> None:
         super().__init__(reason, message)
@@ -46,14 +49,17 @@ class InvalidInput(ValueError):
 
 
 def doc(text: str) -> Meta:
+    """Describe a field, inside its `Annotated`. In an Avro record the text is part of the contract."""
     return Meta(description=text)
 
 
 def instant(moment: datetime) -> int:
+    """A datetime as milliseconds since 1970. One with no time zone is refused."""
     if moment.utcoffset() is None:
         raise InvalidInput("naive-time", f"{moment.isoformat()} has no time zone: say which zone it is in")
     return (moment - _EPOCH) // timedelta(milliseconds=1)
 
 
 def as_datetime(at: int) -> datetime:
+    """Milliseconds since 1970 as a datetime in UTC."""
     return _EPOCH + timedelta(milliseconds=at)

@@ -29,7 +29,7 @@ _ORIGIN = ["at", "offset", "partition"]
 
 @cache
 def row_type(extra_channels: int = 0) -> np.dtype[Any]:
-    """A sample's time, where it came from, and `CHANNELS` followed by the extra ones (NaN if absent)."""
+    """The dtype of a row: its time, its origin, then `CHANNELS` and the extra ones (NaN if absent)."""
     width = len(CHANNELS) + extra_channels
     return np.dtype([("at", "<i8"), ("offset", "<i8"), ("partition", "<i4"), ("values", "<f4", (width,))])
 
@@ -62,25 +62,31 @@ class Samples(Record, frozen=True, array_like=True):
     def of(
         cls, topic: str, rows: Rows, extra_channels: tuple[str, ...] = (), replaces: Span | None = None
     ) -> "Samples":
-        times = rows["at"].tolist() or [replaces.start if replaces else 0]
+        """Pack rows for the journal. With no rows, its times are the start of the span that it replaces."""
+        times = rows["at"].tolist()
+        if not times:
+            times = [replaces.start if replaces else 0]
         return cls(topic, min(times), max(times), rows.tobytes(), extra_channels, replaces)
 
     @property
     def rows(self) -> Rows:
+        """The samples as a read-only view of the packed bytes."""
         return np.frombuffer(self.packed, row_type(len(self.extra_channels)))
 
     @property
     def block(self) -> "Block":
+        """The rows together with the names of their extra channels."""
         return Block(self.rows, self.extra_channels)
 
     @property
     def has_values(self) -> bool:
         """Whether any sample has any channel. It avoids numpy, which is slow for a single row."""
         rows = iter_unpack(f"<20x{len(CHANNELS) + len(self.extra_channels)}f", self.packed)
-        return any(value == value for row in rows for value in row)
+        return any(value == value for row in rows for value in row)  # only NaN differs from itself
 
     @property
     def count(self) -> int:
+        """How many samples it holds."""
         return len(self.packed) // row_type(len(self.extra_channels)).itemsize
 
 
@@ -127,17 +133,16 @@ class Block(NamedTuple):
         """The same samples with exactly these extra channels. Any others are left out."""
         if extra_channels == self.extra_channels:
             return self
-        return self._with_values(
-            aligned_values(self.rows["values"], self.extra_channels, extra_channels), extra_channels
-        )
+        values = aligned_values(self.rows["values"], self.extra_channels, extra_channels)
+        return self._with_values(values, extra_channels)
 
     def widened(self, more_channels: ExtraChannels, values: Values) -> "Block":
         """The same samples with further extra channels, whose `values` are [samples, channels]."""
-        return self._with_values(
-            np.hstack([self.rows["values"], values]), self.extra_channels + more_channels
-        )
+        all_values = np.hstack([self.rows["values"], values])
+        return self._with_values(all_values, self.extra_channels + more_channels)
 
     def _with_values(self, values: Values, extra_channels: ExtraChannels) -> "Block":
+        """A block with the same times and origins, and these values in place of its own."""
         rows = np.empty(len(self.rows), row_type(len(extra_channels)))
         for name in _ORIGIN:
             rows[name] = self.rows[name]
@@ -145,7 +150,7 @@ class Block(NamedTuple):
         return Block(rows, extra_channels)
 
     def in_time_order(self) -> "Block":
-        """Samples of one instant keep their order."""
+        """The block sorted by time. Samples of one instant keep their order."""
         return Block(self.rows[self.rows["at"].argsort(kind="stable")], self.extra_channels)
 
     def between(self, start: int, end: int) -> "Block":
@@ -165,11 +170,13 @@ class Block(NamedTuple):
             yield Samples.of(topic, self.rows[first : first + size], self.extra_channels)
 
     def messages(self, operation_id: str | None) -> Iterator[VitalsSample]:
-        """Each row as a monitor would send it."""
+        """Each row as a monitor would send it, without the channels that are NaN."""
         standard = len(CHANNELS)
         for at, values in zip(self.rows["at"].tolist(), self.rows["values"].tolist(), strict=True):
-            named = {k: v for k, v in zip(CHANNELS, values, strict=False) if v == v}
-            other = {k: v for k, v in zip(self.extra_channels, values[standard:], strict=True) if v == v}
+            channels = zip(CHANNELS, values, strict=False)
+            extras = zip(self.extra_channels, values[standard:], strict=True)
+            named = {name: value for name, value in channels if value == value}
+            other = {name: value for name, value in extras if value == value}
             yield VitalsSample(at, operation_id, **named, other=other or None)
 
 

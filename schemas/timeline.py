@@ -30,6 +30,8 @@ UNKEPT_BOOKING = 2 * DAY
 
 
 class Phase(Symbols):
+    """How far an operation has come. The order matters: a later phase outranks an earlier one."""
+
     UNKNOWN = auto()
     BOOKED = auto()
     IN_ROOM = auto()
@@ -49,6 +51,8 @@ ENDED = frozenset({Phase.CLOSED, Phase.CANCELLED})
 
 
 class Transition(NamedTuple):
+    """What one kind of event does to an operation: the phase that it reaches, and any other effect."""
+
     phase: Phase
     reinstates: bool = False
     """It undoes an earlier cancellation."""
@@ -86,7 +90,10 @@ def supersedes(new: HisEvent, old: HisEvent) -> bool:
 
 
 def _precedence(event: HisEvent) -> tuple[int, bool, int, bytes]:
-    """All but the revision is there only to make a tie fall the same way every time."""
+    """The key that ranks versions of one event, by revision first.
+
+    The rest is there only to make a tie fall the same way every time.
+    """
     return event.revision, event.withdrawal is not None, event.known_at, msgspec.msgpack.encode(event)
 
 
@@ -178,6 +185,7 @@ class Timeline:
 
     @property
     def phase(self) -> Phase:
+        """The furthest phase that has been charted, unless a cancellation stands."""
         return self._furthest if self._cancelled_at == NEVER else Phase.CANCELLED
 
     @property

@@ -19,6 +19,8 @@ PATIENT_LIMITS = {"age_years": (0, 125), "height_cm": (30, 250), "weight_kg": (0
 
 
 class Analyte(NamedTuple):
+    """A laboratory test's standard unit, and the range of plausible results in that unit."""
+
     unit: str
     low: float
     high: float
@@ -94,29 +96,40 @@ _INTRAVENOUS = re.compile(r"(iv(p|pb)?|i_v)(_.*)?|intravenous.*")
 
 @lru_cache(maxsize=4096)
 def plain_name(text: str) -> str:
-    """`Heart Failure` and `heart-failure` are both `heart_failure`."""
+    """A name in lower case with underscores: `Heart Failure` and `heart-failure` are `heart_failure`."""
     return re.sub(r"\W+", "_", text.strip().lower()).strip("_")
 
 
 @lru_cache(maxsize=1024)
 def plain_unit(unit: str) -> str:
-    unit = re.sub(r"[µμ]|mc(?=[lg])", "u", unit.lower().replace(" ", "")).replace("^", "*").removeprefix("x")
-    return _SPELLINGS.get(unit) or re.sub(r"\{.*?\}", "", unit) or "1"
+    """A unit as the tables here spell it: `mcg` and `µg` are both `ug`, and no unit at all is `1`."""
+    unit = unit.lower().replace(" ", "")
+    unit = re.sub(r"[µμ]|mc(?=[lg])", "u", unit)
+    unit = unit.replace("^", "*").removeprefix("x")
+    if unit in _SPELLINGS:
+        return _SPELLINGS[unit]
+    without_annotations = re.sub(r"\{.*?\}", "", unit)
+    return without_annotations or "1"
 
 
 def within(name: str, value: float, low: float, high: float, unit: str = "") -> float:
+    """Return the value, or refuse it as implausible if it is NaN or outside `low` to `high` inclusive."""
     if not low <= value <= high:
         raise InvalidInput("implausible", f"{name} {value:g} is outside {low:g} to {high:g} {unit}".strip())
     return value
 
 
 def standard_lab(analyte: str, value: float, unit: str) -> tuple[str, float, str]:
-    """A result in its analyte's standard unit. An analyte that is not listed keeps the unit it came in."""
-    name, given = plain_name(analyte), plain_unit(unit)
+    """A result's name, value and unit, in its analyte's standard unit.
+
+    An analyte that is not listed keeps the unit it came in.
+    """
+    name = plain_name(analyte)
+    given_unit = plain_unit(unit)
     known = ANALYTES.get(name)
     if known is None:
-        return name, within(name, value, *OTHER_CHANNEL_LIMITS), given
-    factor = 1.0 if given == known.unit.lower() else known.factors.get(given)
+        return name, within(name, value, *OTHER_CHANNEL_LIMITS), given_unit
+    factor = 1.0 if given_unit == known.unit.lower() else known.factors.get(given_unit)
     if factor is None:
         accepted = ", ".join([known.unit, *known.factors])
         raise InvalidInput("unknown-unit", f"{name} came in {unit!r}; it is accepted in {accepted}")
@@ -125,7 +138,10 @@ def standard_lab(analyte: str, value: float, unit: str) -> tuple[str, float, str
 
 
 def standard_drug(drug: str) -> str:
-    """Opioids are summed by name, so `Morphine sulfate` has to be `morphine`."""
+    """A drug's plain name, which for an opioid leaves out the salt.
+
+    Opioids are summed by name, so `Morphine sulfate` has to be `morphine`.
+    """
     name = plain_name(drug)
     base = _SALT.sub("", name)
     base = _SAME_OPIOID.get(base, base)
@@ -133,20 +149,30 @@ def standard_drug(drug: str) -> str:
 
 
 def standard_route(route: str | None) -> str | None:
-    """Only intravenous opioids are summed, so `IV push` and `I.V.` have to be `iv`."""
+    """A route's plain name, or None if it is blank.
+
+    Only intravenous opioids are summed, so `IV push` and `I.V.` have to be `iv`.
+    """
     name = plain_name(route or "")
-    return "iv" if _INTRAVENOUS.fullmatch(name) else name or None
+    if _INTRAVENOUS.fullmatch(name):
+        return "iv"
+    return name or None
 
 
 def standard_dose(drug: str, amount: float, unit: str) -> tuple[str, float, str]:
+    """A dose's drug, amount and unit, in mg, mL, U or mmol.
+
+    An opioid must come as a mass, and equal no more than 1,000 mg of morphine.
+    """
     name = standard_drug(drug)
-    standard, factor = _DOSE_UNITS.get(plain_unit(unit), (None, 0.0))
-    if standard is None:
+    standard_unit, factor = _DOSE_UNITS.get(plain_unit(unit), (None, 0.0))
+    if standard_unit is None:
         raise InvalidInput(
             "unknown-unit", f"{name} came in {unit!r}; send the amount in {', '.join(_DOSE_UNITS)}"
         )
     if name in MORPHINE_EQUIVALENTS:
-        if standard != "mg":
+        if standard_unit != "mg":
             raise InvalidInput("unknown-unit", f"{name} came in {unit!r}; an opioid needs a unit of mass")
         within(name, amount * factor, 0, 1_000 / MORPHINE_EQUIVALENTS[name], "mg")
-    return name, within(name, round(amount * factor, 9), 0, 1e8, standard), standard
+    standard_amount = within(name, round(amount * factor, 9), 0, 1e8, standard_unit)
+    return name, standard_amount, standard_unit

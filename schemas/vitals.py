@@ -10,6 +10,7 @@ CHANNELS = (
 """The channels with a field of their own, in the order that the journal packs them."""
 
 PAPER_CHANNELS = ("nibp_sys", "nibp_dia", "art_sys", "art_dia", "heart_rate", "pulse", "spo2")
+"""The monitor channels that the DoseFormer paper reads."""
 
 
 class VitalsSample(Record, frozen=True):

@@ -36,7 +36,8 @@ class SchemaResolution:
 class Framing(Protocol):
     """The bytes before an Avro body, which say what schema wrote it."""
 
-    def header(self, kind: type[Record]) -> bytes: ...
+    def header(self, kind: type[Record]) -> bytes:
+        """The bytes to put before a record of this kind, written under its current schema."""
 
     def split(self, message: bytes) -> tuple[SchemaResolution, bytes]:
         """The message's schema and body. Raises `InvalidInput` if the header is not understood."""
@@ -45,13 +46,14 @@ class Framing(Protocol):
         """Whether `split` can do these without asking a registry."""
 
     async def learn(self, messages: Iterable[bytes | None]) -> None:
-        """Wait, through any outage, until it knows them."""
+        """Fetch the schemas that these messages name, waiting through any outage of the registry."""
 
     async def ready(self) -> None:
         """Wait, through any outage, until `header` has nothing to ask."""
 
 
 def _parse(text: str) -> Any:
+    """A schema's JSON, parsed for fastavro without its logical types."""
     # Instants stay integers: building a datetime would cost more than the rest of a sample.
     return fastavro.parse_schema(json.loads(text, object_hook=_without_logical_type))
 
@@ -62,43 +64,53 @@ def _without_logical_type(node: dict[str, Any]) -> Any:
 
 @cache
 def current_schema(kind: type[Record]) -> Any:
+    """The parsed schema that periop writes this kind of record with."""
     return _parse(current_file(kind).read_text())
 
 
 def _single_object_header(schema: Any) -> bytes:
-    return _marked(to_parsing_canonical_form(schema))
+    return _header_for(to_parsing_canonical_form(schema))
 
 
 def _apache_python_header(text: str) -> bytes:
-    """Against the specification, that library leaves a timestamp as {"type":"long"} in the canonical form."""
+    """The header that Apache's Python library gives a schema.
+
+    Against the specification, that library leaves a timestamp as {"type":"long"} in the canonical form.
+    """
     stand_in = json.loads(text, object_hook=lambda node: "int" if "logicalType" in node else node)
-    return _marked(to_parsing_canonical_form(stand_in).replace('"int"', '{"type":"long"}'))  # we use no int
+    canonical_form = to_parsing_canonical_form(stand_in).replace('"int"', '{"type":"long"}')  # we use no int
+    return _header_for(canonical_form)
 
 
-def _marked(canonical_form: str) -> bytes:
+def _header_for(canonical_form: str) -> bytes:
+    """The single-object marker, then the fingerprint of a schema in canonical form."""
     return b"\xc3\x01" + bytes.fromhex(fingerprint(canonical_form, "CRC-64-AVRO"))
 
 
 class SingleObject:
-    """C3 01 and the schema's fingerprint. Reads every released version of every contract."""
+    """The framing that needs no registry: C3 01 and the schema's fingerprint.
+
+    It reads every released version of every contract.
+    """
 
     def __init__(self) -> None:
         self._headers = {kind: _single_object_header(current_schema(kind)) for kind in CONTRACTS}
-        self._readings: dict[bytes, SchemaResolution] = {}
+        self._resolutions: dict[bytes, SchemaResolution] = {}
         for kind in CONTRACTS:
             for file in FOLDER.glob(f"{kind.__name__}.v*.avsc"):
-                writer = _parse(text := file.read_text())
+                text = file.read_text()
+                writer = _parse(text)
                 reader = None if file == current_file(kind) else current_schema(kind)
                 headers = _single_object_header(writer), _apache_python_header(text)
-                self._readings |= dict.fromkeys(headers, SchemaResolution(kind, writer, reader))
+                self._resolutions |= dict.fromkeys(headers, SchemaResolution(kind, writer, reader))
 
     def header(self, kind: type[Record]) -> bytes:
         return self._headers[kind]
 
     def split(self, message: bytes) -> tuple[SchemaResolution, bytes]:
-        reading = self._readings.get(message[:10])
-        if reading is not None:
-            return reading, message[10:]
+        resolution = self._resolutions.get(message[:10])
+        if resolution is not None:
+            return resolution, message[10:]
         if message[:2] == b"\xc3\x01":
             raise UnknownFormat(f"no known schema has the fingerprint {message[2:10].hex()}")
         hint = ": if it has Confluent's framing, name the registry" if message[:1] == b"\0" else ""
@@ -110,16 +122,17 @@ class SingleObject:
         return True
 
     async def learn(self, messages: Iterable[bytes | None]) -> None:
-        """Every schema is in the package."""
+        """Return at once, since every schema is in the package."""
 
     async def ready(self) -> None:
-        """Every schema is in the package."""
+        """Return at once, since every schema is in the package."""
 
 
 SINGLE_OBJECT = SingleObject()
 
 
 def encode(record: Record, framing: Framing = SINGLE_OBJECT) -> bytes:
+    """The record as a message: the framing's header, then its Avro body under the current schema."""
     out = BytesIO()
     out.write(framing.header(type(record)))
     fields = msgspec.to_builtins(record, builtin_types=(bytes,))
@@ -129,23 +142,27 @@ def encode(record: Record, framing: Framing = SINGLE_OBJECT) -> bytes:
 
 def decode_fields(message: bytes, framing: Framing = SINGLE_OBJECT) -> tuple[type[Record], dict[str, Any]]:
     """The record's kind and its fields, for callers that have no use for the typed record."""
-    reading, body = framing.split(message)
+    resolution, body = framing.split(message)
     stream = BytesIO(body)
     try:
-        fields: Any = fastavro.schemaless_reader(stream, reading.writer, reading.reader)
+        fields: Any = fastavro.schemaless_reader(stream, resolution.writer, resolution.reader)
     except SchemaResolutionError as error:
         raise InvalidInput(
             "bad-schema", f"the writer's schema does not fit ours: {str(error)[:200]}"
         ) from error
     except Exception as error:  # fastavro raises whatever a corrupt body happens to trip
-        cause = f"the body is not a valid {reading.kind.__name__} ({type(error).__name__})"
+        cause = f"the body is not a valid {resolution.kind.__name__} ({type(error).__name__})"
         raise InvalidInput("corrupt", cause) from error
     if stream.tell() != len(body):
-        raise InvalidInput("corrupt", f"{len(body) - stream.tell()} bytes follow the {reading.kind.__name__}")
-    return reading.kind, reading.convert(fields) if reading.convert else fields
+        surplus = len(body) - stream.tell()
+        raise InvalidInput("corrupt", f"{surplus} bytes follow the {resolution.kind.__name__}")
+    if resolution.convert:
+        fields = resolution.convert(fields)
+    return resolution.kind, fields
 
 
 def decode_any(message: bytes, framing: Framing = SINGLE_OBJECT) -> Record:
+    """The record in a message, of whichever kind its header names. Raises `InvalidInput` if unreadable."""
     kind, fields = decode_fields(message, framing)
     try:
         return msgspec.convert(fields, kind)
@@ -154,6 +171,7 @@ def decode_any(message: bytes, framing: Framing = SINGLE_OBJECT) -> Record:
 
 
 def decode(message: bytes, kind: type[R], framing: Framing = SINGLE_OBJECT) -> R:
+    """The record in a message. Raises `InvalidInput` if it is unreadable, or is of another kind."""
     record = decode_any(message, framing)
     if not isinstance(record, kind):
         raise InvalidInput("wrong-record", f"expected a {kind.__name__}, got a {type(record).__name__}")

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import NamedTuple, TypeVar
 
-from sqlalchemy import Engine, Table, func, select
+from sqlalchemy import ColumnElement, Engine, Table, func, select
 
 from ..models.bundle import Bundle
 from ..schemas import internal, wire
@@ -22,7 +22,7 @@ _IDS_PER_QUERY = 50
 
 @dataclass(frozen=True)
 class Selection:
-    """Which operations. An empty field selects all; the times bound when an operation began."""
+    """Which operations to read. An empty field selects all; the times bound when an operation began."""
 
     since: int | None = None
     until: int | None = None
@@ -32,6 +32,8 @@ class Selection:
 
 
 class OperationRow(NamedTuple):
+    """One archived operation. It began on entering the room, or else at its first input."""
+
     operation_id: str
     patient_id: str | None
     location: str | None
@@ -40,38 +42,45 @@ class OperationRow(NamedTuple):
 
 
 class Archive:
+    """Reads of a PostgreSQL or SQLite archive. Writes go through `writes.Batch`, on its `engine`."""
+
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
 
     @classmethod
     def open(cls, url: str, *, create: bool = False) -> "Archive":
+        """Connect, and bring the tables up to date. Only `create` makes a SQLite file that is not there."""
         engine = connect(url, create=create)
         migrate(engine)
         return cls(engine)
 
     def operations(self, selection: Selection | None = None) -> list[OperationRow]:
-        """In the order that they began."""
-        chosen, column = selection or Selection(), tables.operations.c
+        """The selected operations, or all of them, in the order that they began."""
+        selection = selection or Selection()
+        column = tables.operations.c
         began = func.coalesce(column.in_room_at, column.first_at)
         query = select(column.operation_id, column.patient_id, column.location, column.procedure, began)
-        if chosen.since is not None:
-            query = query.where(began >= chosen.since)
-        if chosen.until is not None:
-            query = query.where(began < chosen.until)
-        if chosen.operation_ids:
-            query = query.where(column.operation_id.in_(chosen.operation_ids))
-        for text, wanted in ((column.location, chosen.locations), (column.procedure, chosen.procedures)):
-            if wanted:
-                query = query.where(func.lower(text).in_([func.lower(name) for name in wanted]))
+        if selection.since is not None:
+            query = query.where(began >= selection.since)
+        if selection.until is not None:
+            query = query.where(began < selection.until)
+        if selection.operation_ids:
+            query = query.where(column.operation_id.in_(selection.operation_ids))
+        if selection.locations:
+            query = query.where(_is_one_of(column.location, selection.locations))
+        if selection.procedures:
+            query = query.where(_is_one_of(column.procedure, selection.procedures))
+        query = query.order_by(began, column.operation_id)
         with self.engine.connect() as connection:
-            return [
-                OperationRow(*row) for row in connection.execute(query.order_by(began, column.operation_id))
-            ]
+            return [OperationRow(*row) for row in connection.execute(query)]
 
     def journals(
         self, operation_ids: Sequence[str], *, facts_only: bool = False
     ) -> Iterator[list[Journalled]]:
-        """Each operation's journal in turn, holding only a few in memory."""
+        """Each operation's journal in turn, holding only a few in memory.
+
+        `facts_only` leaves out entries without HIS events. An operation with no entries is passed over.
+        """
         column = tables.journal.c
         query = select(column.operation_id, column.journal_offset, column.payload)
         query = query.order_by(column.operation_id, column.journal_offset)
@@ -81,12 +90,12 @@ class Archive:
             ids = operation_ids[first : first + _IDS_PER_QUERY]
             with self.engine.connect() as connection:
                 rows = connection.execute(query.where(column.operation_id.in_(ids))).all()
-            found = {key: list(group) for key, group in groupby(rows, key=lambda row: row[0])}
-            for key in ids:
-                if key in found:
+            rows_of = {name: list(group) for name, group in groupby(rows, key=lambda row: row[0])}
+            for operation_id in ids:
+                if operation_id in rows_of:
                     yield [
-                        Journalled(offset, internal.decode(data, JournalEntry))
-                        for _, offset, data in found[key]
+                        Journalled(offset, internal.decode(payload, JournalEntry))
+                        for _, offset, payload in rows_of[operation_id]
                     ]
 
     def events(self, table: Table, kind: type[R], operation_ids: Sequence[str]) -> list[R]:
@@ -105,9 +114,13 @@ class Archive:
             return [(offset, wire.decode(payload, GraphNode)) for offset, payload in rows]
 
     def bundle(self, digest: str) -> Bundle | None:
-        """A bundle that a scorer has run with."""
+        """The bundle with this digest, or None if no scorer has run with it."""
+        column = tables.bundles.c
         with self.engine.connect() as connection:
-            payload = connection.scalar(
-                select(tables.bundles.c.payload).where(tables.bundles.c.digest == digest)
-            )
+            payload = connection.scalar(select(column.payload).where(column.digest == digest))
         return Bundle.from_copy(wire.decode(payload, BundleCopy)) if payload else None
+
+
+def _is_one_of(column: ColumnElement[str], names: Sequence[str]) -> ColumnElement[bool]:
+    """The condition that the column holds one of these names, in upper or lower case."""
+    return func.lower(column).in_([func.lower(name) for name in names])

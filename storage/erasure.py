@@ -26,13 +26,18 @@ from . import tables
 from .operations import events_of
 from .statements import id_chunks, insert_new
 
-_OF_OPERATIONS = [
-    t for t in tables.metadata.sorted_tables if "operation_id" in t.c and t is not tables.erased
+_OPERATION_TABLES = [
+    table
+    for table in tables.metadata.sorted_tables
+    if "operation_id" in table.c and table is not tables.erased
 ]
 
 
 def erased_among(connection: Connection, operation_ids: Collection[str]) -> set[str]:
-    """Ask in the transaction that writes: an erasure then waits for it, and so cannot miss its rows."""
+    """Which of these operations have been erased, and so must not be stored again.
+
+    Ask in the transaction that writes: an erasure then waits for it, and so cannot miss its rows.
+    """
     column = tables.erased.c.operation_id
     queries = (select(column).where(column.in_(ids)) for ids in id_chunks(operation_ids))
     return {name for query in queries for name in connection.scalars(query)}
@@ -62,10 +67,12 @@ def operations_naming(connection: Connection, pseudonyms: Collection[str]) -> Me
 
 
 def _belongs_to(ownership: Ownership, patient_ids: set[str]) -> bool:
+    """Whether the operation names a patient, and by none but these ids."""
     return bool(ownership.patient_ids) and ownership.patient_ids <= patient_ids
 
 
 def _ownerships_naming(connection: Connection, patient_ids: set[str]) -> dict[str, Ownership]:
+    """The ownership of each operation whose journal holds any of these patient ids, by operation id."""
     column = tables.journal.c
     holding = or_(*(_holds(connection, column.payload, patient_id) for patient_id in patient_ids))
     found = connection.scalars(select(column.operation_id).where(tables.HAS_FACTS, holding).distinct()).all()
@@ -77,56 +84,71 @@ def _ownerships_naming(connection: Connection, patient_ids: set[str]) -> dict[st
 
 
 def operations_before(connection: Connection, at: int) -> list[str]:
-    """Those whose every input, follow-up included, tells of a time before `at`."""
-    row = tables.operations.c
-    return list(connection.scalars(select(row.operation_id).where(row.last_at < at)))
+    """The ids of the operations whose every input, follow-up included, tells of a time before `at`."""
+    column = tables.operations.c
+    return list(connection.scalars(select(column.operation_id).where(column.last_at < at)))
 
 
 def bar(connection: Connection, operation_ids: Collection[str], now: int) -> None:
-    """From now on the sink stores nothing about these operations, though Kafka may deliver it again."""
+    """Mark these operations as erased.
+
+    From now on the sink stores nothing about them, though Kafka may deliver it again.
+    """
     if connection.dialect.name == "postgresql":
         connection.execute(text("LOCK TABLE erased IN ACCESS EXCLUSIVE MODE"))
-    insert_new(
-        connection, tables.erased, [{"operation_id": name, "erased_at": now} for name in operation_ids]
-    )
+    rows = [{"operation_id": operation_id, "erased_at": now} for operation_id in operation_ids]
+    insert_new(connection, tables.erased, rows)
 
 
 def delete_operations(connection: Connection, operation_ids: Collection[str]) -> int:
-    """Returns how many rows went."""
-    return sum(
-        connection.execute(delete(table).where(table.c.operation_id.in_(ids))).rowcount
-        for ids in id_chunks(operation_ids)
-        for table in _OF_OPERATIONS
-    )
+    """Delete these operations from every table but `erased`, and return how many rows went."""
+    deleted = 0
+    for ids in id_chunks(operation_ids):
+        for table in _OPERATION_TABLES:
+            deleted += connection.execute(delete(table).where(table.c.operation_id.in_(ids))).rowcount
+    return deleted
 
 
 def letters_naming(connection: Connection, ids: Collection[str]) -> ColumnElement[bool]:
-    """A dead letter may not decode, so its bytes are searched: for an id as an Avro string, or as a word."""
-    letter, place = tables.dead_letters.c, tuple(tables.dead_letters.primary_key)
+    """The condition that selects the dead letters that now hold any of these ids.
+
+    A dead letter may not decode, so its bytes are searched: for an id as an Avro string, or as a word.
+    """
+    letter = tables.dead_letters.c
+    primary_key = tuple(tables.dead_letters.primary_key)
     holding = or_(
         *(_holds(connection, column, name) for name in ids for column in (letter.key, letter.value))
     )
+    search = _whole_id_pattern(ids).search
+    candidates = connection.execute(select(letter.key, letter.value, *primary_key).where(holding))
+    found = [tuple(place) for key, value, *place in candidates if search(key or b"") or search(value or b"")]
+    return tuple_(*primary_key).in_(found)
+
+
+def _whole_id_pattern(ids: Collection[str]) -> re.Pattern[bytes]:
+    """A pattern for any of these ids as an Avro string or as a word, and so not as part of a longer id."""
     forms: list[bytes] = []
     for name in ids:
-        schemaless_writer(avro := BytesIO(), "string", name)
-        forms += re.escape(avro.getvalue()), rb"(?<![\w-])%b(?![\w-])" % re.escape(name.encode())
-    search = re.compile(b"|".join(forms)).search
-    rows = connection.execute(select(letter.key, letter.value, *place).where(holding))
-    return tuple_(*place).in_(
-        [tuple(at) for key, value, *at in rows if search(key or b"") or search(value or b"")]
-    )
+        avro = BytesIO()
+        schemaless_writer(avro, "string", name)
+        forms.append(re.escape(avro.getvalue()))
+        forms.append(rb"(?<![\w-])%b(?![\w-])" % re.escape(name.encode()))
+    return re.compile(b"|".join(forms))
 
 
 def count_letters(connection: Connection, which: ColumnElement[bool]) -> int:
+    """How many dead letters meet a condition, such as one from `letters_naming`."""
     return connection.scalar(select(func.count()).select_from(tables.dead_letters).where(which)) or 0
 
 
 def delete_letters(connection: Connection, which: ColumnElement[bool]) -> None:
+    """Delete the dead letters that meet a condition, and the record of any retries of them."""
     connection.execute(delete(tables.dead_letters).where(which))
-    same = (column == tables.dead_letters.c[column.name] for column in tables.retries.primary_key)
-    connection.execute(delete(tables.retries).where(~exists().where(*same)))
+    same_letter = (column == tables.dead_letters.c[column.name] for column in tables.retries.primary_key)
+    connection.execute(delete(tables.retries).where(~exists().where(*same_letter)))
 
 
 def _holds(connection: Connection, column: ColumnElement[bytes], name: str) -> ColumnElement[bool]:
+    """The condition that a binary column has this text anywhere in it."""
     find = func.pg_catalog.position if connection.dialect.name == "postgresql" else func.instr
     return find(column, literal(name.encode(), LargeBinary)) > 0

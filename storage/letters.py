@@ -10,7 +10,8 @@ from ..schemas.dead_letters import DeadLetter
 from . import tables
 from .statements import insert_new
 
-_LETTER, _RETRY = tables.dead_letters.c, tables.retries.c
+_LETTER = tables.dead_letters.c
+_RETRY = tables.retries.c
 _JOINED = tables.dead_letters.outerjoin(
     tables.retries, and_(*(column == _LETTER[column.name] for column in tables.retries.primary_key))
 )
@@ -18,7 +19,10 @@ _JOINED = tables.dead_letters.outerjoin(
 
 @dataclass(frozen=True)
 class DeadLetterFilter:
-    """An empty field selects all."""
+    """Which dead letters to read.
+
+    An empty field selects all, but those that have been sent again are left out without `retried_too`.
+    """
 
     reasons: Collection[str] = ()
     topics: Collection[str] = ()
@@ -28,10 +32,14 @@ class DeadLetterFilter:
     retried_too: bool = False
 
     def conditions(self) -> list[ColumnElement[bool]]:
-        conditions: list[ColumnElement[bool]] = [] if self.retried_too else [_RETRY.retried_at.is_(None)]
-        conditions += [
-            c.in_(v) for c, v in ((_LETTER.reason, self.reasons), (_LETTER.topic, self.topics)) if v
-        ]
+        """The filter in SQL, for a query of the dead letters joined with their retries."""
+        conditions: list[ColumnElement[bool]] = []
+        if not self.retried_too:
+            conditions.append(_RETRY.retried_at.is_(None))
+        if self.reasons:
+            conditions.append(_LETTER.reason.in_(self.reasons))
+        if self.topics:
+            conditions.append(_LETTER.topic.in_(self.topics))
         if self.since is not None:
             conditions.append(_LETTER.failed_at >= self.since)
         if self.until is not None:
@@ -42,11 +50,14 @@ class DeadLetterFilter:
 
 
 class Filed(NamedTuple):
+    """An archived dead letter, and when it was sent again if it has been."""
+
     letter: DeadLetter
     retried_at: int | None
 
 
 def count_by_reason(engine: Engine, which: DeadLetterFilter) -> dict[str, int]:
+    """How many of the selected dead letters have each reason, commonest first."""
     query = select(_LETTER.reason, func.count()).select_from(_JOINED).where(*which.conditions())
     with engine.connect() as connection:
         rows = connection.execute(query.group_by(_LETTER.reason).order_by(func.count().desc()))
@@ -54,18 +65,18 @@ def count_by_reason(engine: Engine, which: DeadLetterFilter) -> dict[str, int]:
 
 
 def newest(engine: Engine, which: DeadLetterFilter, limit: int) -> list[Filed]:
+    """Up to `limit` of the selected dead letters, the latest to fail first."""
     query = select(tables.dead_letters, _RETRY.retried_at).select_from(_JOINED).where(*which.conditions())
+    query = query.order_by(_LETTER.failed_at.desc(), _LETTER.source_offset.desc()).limit(limit)
     with engine.connect() as connection:
-        rows = connection.execute(
-            query.order_by(_LETTER.failed_at.desc(), _LETTER.source_offset.desc()).limit(limit)
-        )
+        rows = connection.execute(query)
         return [Filed(DeadLetter(*letter), retried_at) for *letter, retried_at in rows]
 
 
 def resendable(
     engine: Engine, which: DeadLetterFilter, topics: Collection[str], limit: int
 ) -> list[DeadLetter]:
-    """Those that hold a record for one of these topics, in the order that they were first sent."""
+    """The selected dead letters that hold a record for one of these topics, in the order first sent."""
     query = select(tables.dead_letters).select_from(_JOINED).where(*which.conditions())
     query = query.where(_LETTER.topic.in_(topics), _LETTER.value.is_not(None))
     with engine.connect() as connection:
@@ -74,10 +85,15 @@ def resendable(
 
 
 def mark_retried(engine: Engine, letters: Sequence[DeadLetter], now: int) -> None:
-    names = tables.retries.columns.keys()
+    """Record that these letters were sent again. One that already was keeps its earlier time."""
+    rows = [
+        {
+            "topic": letter.topic,
+            "partition": letter.partition,
+            "source_offset": letter.source_offset,
+            "retried_at": now,
+        }
+        for letter in letters
+    ]
     with engine.begin() as connection:
-        insert_new(
-            connection,
-            tables.retries,
-            [dict(zip(names, (*letter[:3], now), strict=True)) for letter in letters],
-        )
+        insert_new(connection, tables.retries, rows)

@@ -29,13 +29,13 @@ def note_operations(connection: Connection, entries: Sequence[JournalEntry]) -> 
     for entry in entries:
         if entry.facts:
             new_events[entry.operation_id] += (fact.event for fact in entry.facts)
+    column = operations.c
     for ids in id_chunks(new_events):
-        owners = connection.execute(
-            select(operations.c.operation_id, operations.c.patient_id).where(
-                operations.c.operation_id.in_(ids)
-            )
-        )
-        changed = [name for name, owner in owners if not all(_routine(e, owner) for e in new_events[name])]
+        owners = select(column.operation_id, column.patient_id).where(column.operation_id.in_(ids))
+        changed = []
+        for operation_id, owner in connection.execute(owners):
+            if not all(_is_routine(event, owner) for event in new_events[operation_id]):
+                changed.append(operation_id)
         describe_operations(connection, changed)
 
 
@@ -43,9 +43,8 @@ def describe_operations(connection: Connection, operation_ids: Collection[str]) 
     """Set each operation's patient, theatre, procedure and entry to the room from its standing events."""
     statement = update(operations).where(operations.c.operation_id == bindparam("described"))
     for ids in id_chunks(operation_ids):
-        rows = [
-            {"described": name, **_description(events)} for name, events in events_of(connection, ids).items()
-        ]
+        events_by_id = events_of(connection, ids)
+        rows = [{"described": name, **_description(events)} for name, events in events_by_id.items()]
         if rows:
             connection.execute(statement, rows)
 
@@ -60,13 +59,16 @@ def events_of(connection: Connection, operation_ids: Collection[str]) -> dict[st
     return events
 
 
-def _routine(event: HisEvent, owner: str | None) -> bool:
+def _is_routine(event: HisEvent, owner: str | None) -> bool:
     """Whether an event is sure to leave the description as it is, as most doses and results do."""
     revises = event.revision > 0 or event.withdrawal is not None
-    return not (revises or event.merge or transition_of(event)) and event.patient_id in (None, owner)
+    if revises or event.merge or transition_of(event):
+        return False
+    return event.patient_id in (None, owner)
 
 
 def _description(revisions: Iterable[HisEvent]) -> dict[str, Any]:
+    """The columns that describe an operation, from every revision of its events."""
     events = standing(revisions)
     timeline = Timeline.of(events)
     return {
@@ -89,7 +91,10 @@ def _spans(entries: Iterable[JournalEntry]) -> list[tuple[str, int, int]]:
 
 
 def _widen_spans(connection: Connection, spans: list[tuple[str, int, int]]) -> None:
-    """This locks the rows, in one order: two sinks can neither deadlock nor describe an operation at once."""
+    """Stretch each operation's row to cover its span, adding the row if it is new.
+
+    This locks the rows, in one order: two sinks can neither deadlock nor describe an operation at once.
+    """
     if not spans:
         return
     names = [column.name for column in _SPAN]
@@ -98,15 +103,17 @@ def _widen_spans(connection: Connection, spans: list[tuple[str, int, int]]) -> N
         connection.execute(_widening(sqlite.insert(operations)), rows)
         return
     # One statement for them all: a live poll has as many operations as it has entries.
+    values_by_column = zip(*spans, strict=True)
     arrays = (
         bindparam(None, list(values), postgresql.ARRAY(column.type, dimensions=1))
-        for column, values in zip(_SPAN, zip(*spans, strict=True), strict=True)
+        for column, values in zip(_SPAN, values_by_column, strict=True)
     )
     given = select(func.unnest(*arrays).table_valued(*names).render_derived())
     connection.execute(_widening(postgresql.insert(operations).from_select(names, given)))
 
 
 def _widening(statement: postgresql.Insert | sqlite.Insert) -> Any:
+    """The insert as an upsert, which keeps the earlier `first_at` and the later `last_at`."""
     old = operations.c
     new = statement.excluded
     wider = {

@@ -11,7 +11,8 @@ from . import tables
 from .archive import Archive
 
 _IDS_PER_QUERY = 50
-_operation, _journal = tables.operations.c, tables.journal.c
+_operation = tables.operations.c
+_journal = tables.journal.c
 
 
 class Head(NamedTuple):
@@ -23,22 +24,27 @@ class Head(NamedTuple):
     began_at: int
     last_at: int
     offset: int
+    """That of its newest journal entry, or -1 if it has none."""
 
 
 def heads(archive: Archive, *, since: int | None = None, ids: Collection[str] = ()) -> list[Head]:
     """The operations with data from `since` on, and those named."""
-    found = _read(archive, _heads().where(_operation.last_at >= since)) if since is not None else []
+    found: list[Head] = []
+    if since is not None:
+        found += _read_heads(archive, _select_heads().where(_operation.last_at >= since))
     others = set(ids) - {head.operation_id for head in found}
-    return found + (_read(archive, _heads().where(_operation.operation_id.in_(others))) if others else [])
+    if others:
+        found += _read_heads(archive, _select_heads().where(_operation.operation_id.in_(others)))
+    return found
 
 
 def latest(archive: Archive, count: int, before: Head | None = None) -> list[Head]:
-    """A page of operations, by their newest data."""
-    query = _heads().order_by(_operation.last_at.desc(), _operation.operation_id.desc()).limit(count)
+    """A page of operations, those with the newest data first. `before` is the last of the previous page."""
+    query = _select_heads().order_by(_operation.last_at.desc(), _operation.operation_id.desc()).limit(count)
     if before:
         older = or_(_operation.last_at < before.last_at, _operation.operation_id < before.operation_id)
         query = query.where(_operation.last_at <= before.last_at, older)
-    return _read(archive, query)
+    return _read_heads(archive, query)
 
 
 def entries_after(
@@ -48,14 +54,18 @@ def entries_after(
     query = select(_journal.journal_offset, _journal.payload).order_by(_journal.journal_offset)
     if facts_only:
         query = query.where(tables.HAS_FACTS)
-    tails = [and_(_journal.operation_id == key, _journal.journal_offset > at) for key, at in offsets.items()]
+    tails = [
+        and_(_journal.operation_id == operation_id, _journal.journal_offset > offset)
+        for operation_id, offset in offsets.items()
+    ]
     for first in range(0, len(tails), _IDS_PER_QUERY):
         with archive.engine.connect() as connection:
             rows = connection.execute(query.where(or_(*tails[first : first + _IDS_PER_QUERY]))).all()
         yield from (Journalled(offset, internal.decode(payload, JournalEntry)) for offset, payload in rows)
 
 
-def _heads() -> Select[Any]:
+def _select_heads() -> Select[Any]:
+    """A query of every operation, with the fields of `Head` as its columns."""
     newest = select(func.coalesce(func.max(_journal.journal_offset), -1))
     return select(
         _operation.operation_id,
@@ -67,6 +77,6 @@ def _heads() -> Select[Any]:
     )
 
 
-def _read(archive: Archive, query: Select[Any]) -> list[Head]:
+def _read_heads(archive: Archive, query: Select[Any]) -> list[Head]:
     with archive.engine.connect() as connection:
         return [Head._make(row) for row in connection.execute(query)]

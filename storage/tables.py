@@ -61,11 +61,18 @@ journal = Table(
 )
 
 HAS_FACTS = journal.c.facts > literal_column("0")
-"""With no parameter, so that a planner can tell that the index below serves."""
+"""Selects the entries that hold HIS events.
+
+It has no parameter, so that a planner can tell that the index below serves.
+"""
 Index("ix_journal_facts", journal.c.operation_id, postgresql_where=HAS_FACTS, sqlite_where=HAS_FACTS)
 
 
-def _events(name: str, order: str, *columns: Column[Any]) -> Table:
+def _event_table(name: str, order: str, *columns: Column[Any]) -> Table:
+    """A table of published events, which the column named `order` sorts within an operation.
+
+    `Archive.events` relies on the places of the first three columns, and `writes` on `payload` being last.
+    """
     return Table(
         name,
         metadata,
@@ -78,8 +85,8 @@ def _events(name: str, order: str, *columns: Column[Any]) -> Table:
     )
 
 
-def _risks(name: str) -> Table:
-    return _events(
+def _risk_table(name: str) -> Table:
+    return _event_table(
         name,
         "sequence",
         Column("event_time", InstantColumn, nullable=False),
@@ -93,11 +100,11 @@ def _risks(name: str) -> Table:
     )
 
 
-pain_risk = _risks("pain_risk")
-surgical_risk = _risks("surgical_risk")
-shadow_risk = _risks("shadow_risk")
+pain_risk = _risk_table("pain_risk")
+surgical_risk = _risk_table("surgical_risk")
+shadow_risk = _risk_table("shadow_risk")
 
-alerts = _events(
+alerts = _event_table(
     "alerts",
     "sequence",
     Column("event_time", InstantColumn, nullable=False),
@@ -109,7 +116,7 @@ alerts = _events(
     Column("risk_event_id", Text),
 )
 
-notices = _events(
+notices = _event_table(
     "notices",
     "journal_offset",
     Column("event_time", InstantColumn, nullable=False),
@@ -118,7 +125,7 @@ notices = _events(
     Column("count", Integer, nullable=False),
 )
 
-setups = _events("setups", "journal_offset", Column("setup", Text, nullable=False))
+setups = _event_table("setups", "journal_offset", Column("setup", Text, nullable=False))
 
 graph_nodes = Table(
     "graph_nodes",

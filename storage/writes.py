@@ -27,6 +27,7 @@ _TABLES = {AlertEvent: tables.alerts, Notice: tables.notices, SetupEvent: tables
 
 
 def table_for(event: Output) -> Table:
+    """The table that archives a score, an alert, a notice or a setup. Shadow scores have their own."""
     if not isinstance(event, RiskEvent):
         return _TABLES[type(event)]
     if event.shadow:
@@ -43,17 +44,20 @@ class Batch:
         self._entries: list[JournalEntry] = []
 
     def add_entry(self, offset: int, entry: JournalEntry, payload: bytes | None = None) -> None:
-        samples, payload = entry.samples.count if entry.samples else 0, payload or internal.encode(entry)
-        self._journal.append(
-            (entry.operation_id, offset, entry.received_at, samples, len(entry.facts), payload)
-        )
+        """Add the journal entry at this offset. Writing it also updates its row in `operations`."""
+        sample_count = entry.samples.count if entry.samples else 0
+        payload = payload or internal.encode(entry)
+        row = entry.operation_id, offset, entry.received_at, sample_count, len(entry.facts), payload
+        self._journal.append(row)
         self._entries.append(entry)
 
     def add_output(self, event: Output, payload: bytes | None = None) -> None:
+        """Add a score, an alert, a notice or a setup. A graph node goes to `add_node`."""
         table = table_for(event)
-        self._rows[table].append((*_copied_fields(table)(event), payload or wire.encode(event)))
+        self._rows[table].append((*_fields_getter(table)(event), payload or wire.encode(event)))
 
     def add_node(self, graph_offset: int, node: GraphNode, payload: bytes | None = None) -> None:
+        """Add a node of a patient graph, with its offset in the graph topic."""
         row = graph_offset, node.bundle, node.operation_id, payload or wire.encode(node)
         self._rows[tables.graph_nodes].append(row)
 
@@ -61,29 +65,39 @@ class Batch:
         self._rows[tables.bundles].append((copy.digest, wire.encode(copy)))
 
     def add_dead_letter(self, letter: DeadLetter) -> None:
-        self._rows[tables.dead_letters].append(attrgetter(*tables.dead_letters.columns.keys())(letter))
+        row_of = attrgetter(*tables.dead_letters.columns.keys())
+        self._rows[tables.dead_letters].append(row_of(letter))
 
     def write(self, connection: Connection) -> None:
+        """Write the rows in the caller's transaction, passing over any that are already there."""
         for table in tables.metadata.sorted_tables:
-            rows, names = self._rows.get(table), table.columns.keys()
-            if rows and not (connection.dialect.name == "postgresql" and _copied(connection, table, rows)):
-                insert_new(connection, table, [dict(zip(names, row, strict=True)) for row in rows])
+            rows = self._rows.get(table)
+            if rows:
+                _write_rows(connection, table, rows)
         note_operations(connection, self._entries)
 
 
 @cache
-def _copied_fields(table: Table) -> Callable[[Output], SqlRow]:
+def _fields_getter(table: Table) -> Callable[[Output], SqlRow]:
+    """What reads an event's value for each of the table's columns but the last, which is the payload."""
     return attrgetter(*table.columns.keys()[:-1])
 
 
-def _copied(connection: Connection, table: Table, rows: list[SqlRow]) -> bool:
-    """COPY is several times as fast as INSERT, but cannot skip a repeat. False if it met anything amiss."""
+def _write_rows(connection: Connection, table: Table, rows: list[SqlRow]) -> None:
+    """Write with COPY where that works, and otherwise with an INSERT that skips repeats."""
+    if connection.dialect.name == "postgresql" and _try_copy(connection, table, rows):
+        return
+    names = table.columns.keys()
+    insert_new(connection, table, [dict(zip(names, row, strict=True)) for row in rows])
+
+
+def _try_copy(connection: Connection, table: Table, rows: list[SqlRow]) -> bool:
+    """Write the rows with PostgreSQL's COPY. False, with none written, if it met anything amiss.
+
+    COPY is several times as fast as INSERT, but cannot skip a repeat.
+    """
     quote = connection.dialect.identifier_preparer.quote
-    columns = [list(map(itemgetter(i), rows)) for i in range(len(table.columns))]
-    for i, column in enumerate(table.columns):
-        if isinstance(column.type, tables.InstantColumn):
-            moments = {at: as_datetime(at) for at in set(columns[i])}
-            columns[i] = list(map(moments.__getitem__, columns[i]))
+    columns = _columns_to_copy(table, rows)
     names = ", ".join(quote(column.name) for column in table.columns)
     driver = cast(psycopg.Connection[Any], connection.connection.driver_connection)
     try:
@@ -99,3 +113,15 @@ def _copied(connection: Connection, table: Table, rows: list[SqlRow]) -> bool:
     except psycopg.Error as error:
         raise DBAPIError.instance(None, None, error, psycopg.Error, hide_parameters=True) from error
     return True
+
+
+def _columns_to_copy(table: Table, rows: list[SqlRow]) -> list[list[Any]]:
+    """The rows' values column by column, with times as datetimes. Each distinct time is converted once."""
+    columns = []
+    for index, column in enumerate(table.columns):
+        values = list(map(itemgetter(index), rows))
+        if isinstance(column.type, tables.InstantColumn):
+            moments = {at: as_datetime(at) for at in set(values)}
+            values = list(map(moments.__getitem__, values))
+        columns.append(values)
+    return columns
