@@ -24,6 +24,7 @@ class Chart:
     facts: dict[str, FactValue] = field(default_factory=dict)
     series: dict[str, Series] = field(default_factory=dict)
     latest_at: int = 0
+    """The time of the last event that it took, up to the horizon."""
     _charted: dict[str, FactValue] = field(default_factory=dict)
     """The facts without those that are derived."""
     _shared: dict[str, Series] = field(default_factory=dict)
@@ -49,6 +50,7 @@ class Chart:
         return chart
 
     def _take(self, event: HisEvent, horizon: int) -> None:
+        """Enter what the event says, unless it is past the horizon and of a kind that changes with time."""
         kind = kind_of(event)
         in_time = event.occurred_at <= horizon
         if kind.chart is None or not (in_time or kind.timeless):
@@ -59,12 +61,13 @@ class Chart:
             self.latest_at = event.occurred_at
 
     def _enter(self, entry: ChartEntry, at: int) -> None:
+        """Set a fact. A measurement or a running total also extends the series of that name."""
         match entry:
             case Measured(name, value):
-                self._point(name, at, value)
+                self._append(name, at, value)
             case Added(name, amount):
                 so_far = self.series[name][1][-1] if name in self.series else 0
-                self._point(name, at, so_far + amount)
+                self._append(name, at, so_far + amount)
             case Stated(name, str(text)):
                 if plain_name(text) not in ("", "unknown"):
                     self._charted[name] = plain_name(text)
@@ -73,10 +76,12 @@ class Chart:
             case Stated(name, float() | int() as number):
                 self._charted[name] = float(number)
 
-    def _point(self, name: str, at: int, value: float) -> None:
+    def _append(self, name: str, at: int, value: float) -> None:
+        """Add a point to a series, copying it first if the earlier chart shares it."""
         series = self.series.setdefault(name, ([], []))
         if series is self._shared.get(name):
-            series = self.series[name] = series[0].copy(), series[1].copy()
+            series = (series[0].copy(), series[1].copy())
+            self.series[name] = series
         times, values = series
         times.append(at)
         values.append(value)

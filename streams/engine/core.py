@@ -18,8 +18,9 @@ PROBABILITY_DIGITS = 6
 
 
 class Engine:
-    """The same entries give the same events, however they are batched and whatever runs beside them.
+    """Turns journal entries into risk events, alerts and notices, under one setup.
 
+    The same entries give the same events, however they are batched and whatever runs beside them.
     `operations` is all of its state. To change bundles or policy, hand it to another engine.
     """
 
@@ -31,7 +32,10 @@ class Engine:
         policy: AlertPolicy | None = None,
         revision: int = REVISION,
     ) -> None:
-        """`revision` only names the setup. A replay gives the recorded one, to change as workers did."""
+        """Score with `models`, at most one for each outcome, and with `shadows`, which raise no alerts.
+
+        `revision` only names the setup. A replay gives the recorded one, to change over as the workers did.
+        """
         self.settings = settings or EngineSettings()
         self.models = (*models, *shadows)
         self.operations: dict[str, Operation] = {}
@@ -40,16 +44,22 @@ class Engine:
             model.identity.outcome: policy.levels(model.identity.outcome, model.identity.threshold)
             for model in models
         }
-        live, self._shadows = (tuple(sorted(m.identity.digest for m in group)) for group in (models, shadows))
-        if len(self._rules) < len(models) or len({*live, *self._shadows}) < len(self.models):
+        live = _sorted_digests(models)
+        self._shadows = _sorted_digests(shadows)
+        outcome_repeated = len(self._rules) < len(models)
+        bundle_repeated = len({*live, *self._shadows}) < len(self.models)
+        if outcome_repeated or bundle_repeated:
             raise InvalidInput(
                 "bad-bundle", "an outcome can have one live bundle, named once: run the others as shadows"
             )
-        self.setup = Setup(live, self._shadows, self.settings, policy, revision)
+        self.setup = Setup(
+            models=live, shadows=self._shadows, settings=self.settings, policy=policy, revision=revision
+        )
         self._setup_json = msgspec.json.encode(self.setup, order="deterministic").decode()
         self._setup_id = event_id(self._setup_json)
 
     def fold(self, entries: Iterable[Journalled]) -> list[Output]:
+        """Apply the entries, and return all that they give rise to. One already applied is skipped."""
         return list(self.carry_out(self.plan(entries)))
 
     def plan(self, entries: Iterable[Journalled]) -> list[Planned]:
@@ -60,8 +70,8 @@ class Engine:
             if operation is None:
                 if not _opens_an_operation(entry):
                     continue
-                operation = self.operations[entry.operation_id] = Operation(Status(entry.operation_id))
-                operation.status.heard_at = entry.received_at
+                operation = Operation(Status(entry.operation_id, heard_at=entry.received_at))
+                self.operations[entry.operation_id] = operation
             if offset > operation.status.offset:
                 operation.status.offset = offset
                 self._apply(EntryProcessor(operation, offset, entry, self.models, self.settings, plan))
@@ -72,42 +82,45 @@ class Engine:
         return min(operation.silent_at(self.settings), operation.idle_at(self.settings))
 
     def _apply(self, processor: EntryProcessor) -> None:
+        """Apply one entry, first reviving its operation or changing its setup if need be."""
+        operation = processor.operation
         status = processor.status
-        if status.cancelled and processor.operation.goes_ahead_with([f.event for f in processor.entry.facts]):
-            status.freed = status.cancelled = False
+        if status.cancelled and operation.goes_ahead_with([fact.event for fact in processor.entry.facts]):
+            status.freed = False
+            status.cancelled = False
         if status.freed:
             self._apply_to_marker(processor)
             return
         if status.setup_id != self._setup_id:
-            processor.adopt(self._setup_id, self._setup_json, self._shadows)
-        processor.take()
+            processor.adopt_setup(self._setup_id, self._setup_json, self._shadows)
+        processor.apply()
         if status.freed:
-            self.operations[status.operation_id] = processor.operation.marker(processor.entry.received_at)
+            self.operations[status.operation_id] = operation.marker(processor.entry.received_at)
 
     def _apply_to_marker(self, processor: EntryProcessor) -> None:
+        """Turn input away from a freed operation, or forget the marker once its time is up."""
         entry = processor.entry
         if not entry.is_clock:
-            processor.take_after_close()
+            processor.apply_after_close()
         elif entry.received_at >= processor.operation.idle_at(self.settings):
             del self.operations[entry.operation_id]
 
     def carry_out(self, plan: list[Planned]) -> Iterator[Output]:
-        """The second half: score in one batch for each bundle, then apply the alert policy in order."""
+        """The second half of `fold`: score in one batch for each bundle, then apply alert rules in order."""
         scorable = [step for step in plan if isinstance(step, Due) and step.view.reason is None]
-        predictions = {
-            model.identity.digest: iter(model.predict(batch))
-            for model in self.models
-            if (batch := [due.view.inputs for due in scorable if due.model is model])
-        }
+        predictions: dict[str, Iterator[Prediction]] = {}
+        for model in self.models:
+            batch = [due.view.inputs for due in scorable if due.model is model]
+            if batch:
+                predictions[model.identity.digest] = iter(model.predict(batch))
+
         for step in plan:
             if isinstance(step, Due):
-                digest = step.model.identity.digest
-                prediction = None if step.view.reason else next(predictions[digest])
+                prediction = None if step.view.reason else next(predictions[step.model.identity.digest])
                 score = self._risk_event(step, prediction)
                 yield score
                 if prediction and prediction.embedding:
-                    where = event_id("node", score.event_id), score.operation_id, score.journal_offset
-                    yield GraphNode(*where, digest, prediction.embedding, step.view.inputs.patient_id)
+                    yield _graph_node(score, prediction.embedding, step.view.inputs.patient_id)
                 if not score.shadow:
                     yield from step.alerts.on_score(step.now, score, self._rules[score.outcome])
             elif isinstance(step, Changed):
@@ -116,17 +129,13 @@ class Engine:
                 yield step
 
     def _risk_event(self, due: Due, prediction: Prediction | None) -> RiskEvent:
-        now, identity = due.now, due.model.identity
+        """The event for a score that was due. Without a prediction, it has a reason and no probability."""
+        now = due.now
+        identity = due.model.identity
         shadow = identity.digest in self._shadows
+        kind = "shadow" if shadow else "risk"
         event = RiskEvent(
-            event_id(
-                "shadow" if shadow else "risk",
-                now.operation_id,
-                identity.digest,
-                now.sequence,
-                due.trigger,
-                now.at,
-            ),
+            event_id(kind, now.operation_id, identity.digest, now.sequence, due.trigger, now.at),
             now.operation_id,
             now.sequence,
             now.at,
@@ -153,6 +162,22 @@ class Engine:
             attention=prediction.attention,
             factors=prediction.factors,
         )
+
+
+def _sorted_digests(models: Iterable[Model]) -> tuple[str, ...]:
+    return tuple(sorted(model.identity.digest for model in models))
+
+
+def _graph_node(score: RiskEvent, embedding: bytes, patient_id: str | None) -> GraphNode:
+    """The node that an operation's last score adds to its bundle's patient graph."""
+    return GraphNode(
+        event_id=event_id("node", score.event_id),
+        operation_id=score.operation_id,
+        journal_offset=score.journal_offset,
+        bundle=score.bundle,
+        embedding=embedding,
+        patient_id=patient_id,
+    )
 
 
 def _opens_an_operation(entry: JournalEntry) -> bool:

@@ -12,12 +12,19 @@ Times = NDArray[np.int64]
 
 def grouped_medians(groups: Times, values: Values) -> tuple[Times, Values]:
     """Each distinct group, and its median in each column, ignoring NaN. `groups` is sorted."""
-    edges = [0, *((groups[1:] != groups[:-1]).nonzero()[0] + 1).tolist(), len(groups)]
-    if len(edges) > len(groups):
+    changes = (groups[1:] != groups[:-1]).nonzero()[0] + 1
+    edges = [0, *changes.tolist(), len(groups)]
+    if len(edges) > len(groups):  # no group has more than one row
         return groups, values
-    ordered, starts = values.T.copy(), np.array(edges[:-1])  # [channels, rows]
+    ordered = values.T.copy()  # [channels, rows]
+    starts = np.array(edges[:-1])
     for start, end in pairwise(edges):
         ordered[:, start:end].sort()  # NaN goes last, and so is the median of a group with nothing else
     counts = np.add.reduceat(ordered == ordered, starts, axis=1, dtype=np.intp)  # [channels, groups]
-    doubled = counts + (starts + np.arange(0, ordered.size, len(groups))[:, None]) * 2
-    return groups[starts], (ordered.take(doubled - 1 >> 1) + ordered.take(doubled >> 1)).T / 2
+
+    # The median is the mean of the two middle values, which are one and the same if the count is odd.
+    flat_starts = starts + np.arange(0, ordered.size, len(groups))[:, None]  # in `ordered`, flattened
+    twice_middle = counts + flat_starts * 2
+    lower = ordered.take((twice_middle - 1) >> 1)
+    upper = ordered.take(twice_middle >> 1)
+    return groups[starts], (lower + upper).T / 2

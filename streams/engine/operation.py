@@ -20,13 +20,14 @@ from .settings import EngineSettings
 from .sources import BothSources
 
 SampleRoute = Literal["named", "matched"]
+"""How samples came: under the operation's id, or through matching."""
 
 
 class ScoringPosition(msgspec.Struct, array_like=True):
     """How far one bundle has scored the operation."""
 
     scored_to: int = -1
-    """The end of the last closed bin."""
+    """The end of the last closed bin, or -1."""
     behind: bool = False
     """Samples have come that the newest score should have used."""
     shadow: bool = False
@@ -40,7 +41,9 @@ class BinCache:
     def __init__(self) -> None:
         self.bins: Floats = np.empty((0, 0))
         self.bounds: tuple[int, int, int] | None = None
+        """The first bin's start, the first reading's time and the horizon that `bins` were built for."""
         self.valid_to = 0
+        """No input from before this time has changed since they were built."""
         self.memo: dict[str, Any] = {}
 
 
@@ -51,19 +54,23 @@ class Status(msgspec.Struct):
     offset: int = -1
     """The last journal entry applied."""
     serial: int = 0
+    """That of the last entry from matching."""
     setup_id: str = ""
     graph_version: int | None = None
     """Fixed by the first samples."""
     heard_at: int = 0
+    """When, by the wall clock, input last came."""
     monitor_heard_at: int | None = None
-    """None until samples are expected."""
+    """The same for a sign of life from the monitor. None until samples are expected."""
     silent: bool = False
     freed: bool = False
     cancelled: bool = False
     """Of a marker, which then keeps its events in case the operation goes ahead after all."""
     events: dict[str, HisEvent] = {}
+    """The highest revision of each HIS event, by id."""
     event_bytes: int = 0
     progress: dict[str, ScoringPosition] = {}
+    """By the bundle's digest."""
     alerts: AlertBook = msgspec.field(default_factory=AlertBook)
 
 
@@ -71,6 +78,12 @@ _SNAPSHOT_DECODER = msgspec.msgpack.Decoder(tuple[Status, dict[SampleRoute, Moni
 
 
 class Operation:
+    """One operation as the engine holds it, or the marker of one that has been freed.
+
+    Only `status` and the monitors are saved. The timeline, patient, horizons and charts all follow from the
+    HIS events in `status`.
+    """
+
     __slots__ = (
         "_charts", "_ownership", "_sources", "_standing",
         "caches", "horizons", "monitor", "patient_id", "status", "timeline",
@@ -80,49 +93,58 @@ class Operation:
         self.status = status
         self.monitor: Monitor | BothSources = Monitor()
         self._sources: dict[SampleRoute, Monitor] = {}
-        for source, state in (sources or {}).items():
-            self._attach(source, Monitor(state))
+        for route, state in (sources or {}).items():
+            self._attach(route, Monitor(state))
         self.caches: dict[str, BinCache] = {}
         self._standing: list[HisEvent]
-        self._charts: dict[int, Chart]
+        self._charts: dict[int, Chart]  # by horizon
         self.horizons: dict[str, int]
         self._reread()
 
-    def source(self, source: SampleRoute) -> Monitor:
-        """Where to add samples. `monitor` is where to read them."""
-        if source not in self._sources:
-            self._attach(source, Monitor())
-        return self._sources[source]
+    def source(self, route: SampleRoute) -> Monitor:
+        """The monitor that takes this route's samples. Read them from `monitor`, which has every route's."""
+        if route not in self._sources:
+            self._attach(route, Monitor())
+        return self._sources[route]
 
-    def _attach(self, source: SampleRoute, monitor: Monitor) -> None:
-        self._sources[source] = monitor
-        self.monitor = (
-            BothSources(self._sources["named"], self._sources["matched"])
-            if len(self._sources) > 1
-            else monitor
-        )
+    def _attach(self, route: SampleRoute, monitor: Monitor) -> None:
+        """Give a route its monitor, and make `self.monitor` read from every route in use."""
+        self._sources[route] = monitor
+        if len(self._sources) > 1:
+            self.monitor = BothSources(self._sources["named"], self._sources["matched"])
+        else:
+            self.monitor = monitor
 
     def snapshot(self) -> bytes:
-        sources = {source: monitor.state() for source, monitor in self._sources.items()}
+        """The operation as the changelog stores it."""
+        sources = {route: monitor.state() for route, monitor in self._sources.items()}
         return formats.SNAPSHOT.pack((self.status, sources))
 
     @classmethod
     def restore(cls, snapshot: bytes) -> "Operation":
-        return cls(*formats.SNAPSHOT.unpack(snapshot, _SNAPSHOT_DECODER))
+        """The operation that gave this snapshot."""
+        status, sources = formats.SNAPSHOT.unpack(snapshot, _SNAPSHOT_DECODER)
+        return cls(status, sources)
 
-    def charted(self, events: list[HisEvent], *, corrected: bool) -> None:
-        """Call after these have gone into `status.events`."""
+    def update_charts(self, events: list[HisEvent], *, corrected: bool) -> None:
+        """Bring the charts and the timeline up to date, after these events have gone into `status.events`.
+
+        A correction, or an event that is out of order, means reading them all again.
+        """
         new = standing(events)
-        in_order = not (self._standing and new and chronological(new[0]) < chronological(self._standing[-1]))
-        if corrected or not in_order:
+        out_of_order = self._standing and new and chronological(new[0]) < chronological(self._standing[-1])
+        if corrected or out_of_order:
             self._reread()
             return
         self._standing += new
         in_use = set(self.horizons.values())
-        self._charts = {h: chart.after(new, h) for h, chart in self._charts.items() if h in in_use}
+        self._charts = {
+            horizon: chart.after(new, horizon) for horizon, chart in self._charts.items() if horizon in in_use
+        }
         self._follow(new)
 
     def _reread(self) -> None:
+        """Work out afresh all that follows from `status.events`."""
         self._standing = standing(self.status.events.values())
         self._charts = {}
         self.timeline = Timeline()
@@ -153,18 +175,21 @@ class Operation:
         return not timeline.cancelled and (timeline.booked or timeline.in_room_at is not None)
 
     def chart(self, outcome: str) -> Chart:
+        """The chart up to this outcome's horizon."""
         horizon = self.horizons[outcome]
         if horizon not in self._charts:
             self._charts[horizon] = Chart().after(self._standing, horizon)
         return self._charts[horizon]
 
-    def changed_from(self, at: int) -> None:
+    def invalidate_bins(self, changed_from: int) -> None:
+        """Have every bundle build its bins again from this time on."""
         for cache in self.caches.values():
-            if at < cache.valid_to:
-                cache.valid_to = at
+            if changed_from < cache.valid_to:
+                cache.valid_to = changed_from
 
     @property
     def phase(self) -> Phase:
+        """The timeline's phase, except that samples put a booking in the room, and freeing closes it."""
         phase = self.timeline.phase
         if self.status.freed and phase not in ENDED:
             return Phase.CLOSED
@@ -172,49 +197,62 @@ class Operation:
 
     @property
     def yet_to_begin(self) -> bool:
-        """It is booked and has samples, but no milestone says that they came from a theatre."""
+        """Whether it is booked and has samples, but no milestone says that they came from a theatre."""
         booked = self.timeline.phase is Phase.BOOKED and self.timeline.booked
         return booked and self.monitor.latest_sample_at >= 0
 
     def forget_samples(self) -> None:
-        self.monitor, self._sources, self.caches = Monitor(), {}, {}
+        """Go back to having had no samples. The HIS events and the alerts stay."""
+        self.monitor = Monitor()
+        self._sources = {}
+        self.caches = {}
         status = self.status
-        status.silent, status.monitor_heard_at, status.graph_version = False, None, None
+        status.silent = False
+        status.monitor_heard_at = None
+        status.graph_version = None
         status.progress = {
             digest: ScoringPosition(shadow=old.shadow) for digest, old in status.progress.items()
         }
 
     def phase_as_input(self, outcome: str) -> Phase:
-        """It stops at the horizon and ignores closing, or a score would depend on when it was last made."""
+        """The phase that a bundle for this outcome is given as a fact.
+
+        It stops at the horizon and ignores closing, or a score would depend on when it was last made.
+        """
         begun = Phase.IN_ROOM if self.monitor.latest_sample_at >= 0 else Phase.BOOKED
         furthest = max([begun, *self.timeline.reached_at], key=RANK.__getitem__)
         return min(furthest, OUTCOMES[outcome].horizon.phase, key=RANK.__getitem__)
 
     def bin_start(self, at: int, width: int) -> int:
-        """Bins count from the minute of entering the room, so that theatres do not all score at once."""
+        """The start of the bin that `at` falls in, for bins of `width` milliseconds.
+
+        Bins count from the minute of entering the room, so that theatres do not all score at once.
+        """
         origin = self.timeline.in_room_at or self.monitor.first_at
         return at - (at - origin // MINUTE * MINUTE) % width
 
     def time(self, outcome: str) -> int:
-        """The latest moment that the operation's inputs speak of."""
+        """The latest moment that the operation's inputs speak of, or the outcome's horizon if it has one."""
         horizon = self.horizons[outcome]
-        return (
-            horizon if horizon != NEVER else max(self.monitor.latest_sample_at, self.chart(outcome).latest_at)
-        )
+        if horizon != NEVER:
+            return horizon
+        return max(self.monitor.latest_sample_at, self.chart(outcome).latest_at)
 
     @property
     def latest_at(self) -> int:
-        return max(self.monitor.latest_sample_at, self._standing[-1].occurred_at if self._standing else 0)
+        """The time of the newest sample or standing event, whatever the horizons."""
+        latest_event_at = self._standing[-1].occurred_at if self._standing else 0
+        return max(self.monitor.latest_sample_at, latest_event_at)
 
     def silent_at(self, settings: EngineSettings) -> int:
         """When, by the wall clock, the monitor's silence would call for an event."""
         status = self.status
-        expected = self.phase in MONITORED and not status.silent
-        if status.monitor_heard_at is None or not (
-            expected or any(p.behind for p in status.progress.values())
-        ):
+        if status.monitor_heard_at is None:
             return NEVER
-        return status.monitor_heard_at + settings.silent_after_s * SECOND
+        samples_expected = self.phase in MONITORED and not status.silent
+        if samples_expected or any(position.behind for position in status.progress.values()):
+            return status.monitor_heard_at + settings.silent_after_s * SECOND
+        return NEVER
 
     def idle_at(self, settings: EngineSettings) -> int:
         """When, by the wall clock, to free the operation or to forget its marker."""

@@ -41,25 +41,34 @@ class Levels(Struct, frozen=True):
     escalate_at: float
     clear_below: float
     persistence: int
+    """How many scores in a row must pass a level before the alert moves."""
     quiet_s: int
+    """How long after the risk has fallen the alert cannot be raised again."""
     phases: tuple[Phase, ...]
+    """Those in which the alert applies."""
     wait_for: frozenset[str]
 
 
 class AlertPolicy(Struct, frozen=True, forbid_unknown_fields=True):
+    """A site's alert rules. An outcome that has none takes the defaults."""
+
     outcomes: dict[OutcomeName, AlertRule] = {}
 
     def levels(self, outcome: OutcomeName, bundle_threshold: float) -> Levels:
+        """The outcome's rule, with defaults from the outcome and from its bundle's threshold."""
         rule = self.outcomes.get(outcome, AlertRule())
         threshold = rule.threshold or bundle_threshold
-        persistence, quiet_s, phases = OUTCOMES[outcome].alerts
+        defaults = OUTCOMES[outcome].alerts
+        phases = defaults.phases
+        if rule.phases is not None:
+            phases = tuple(Phase(name.upper()) for name in rule.phases)
         levels = Levels(
-            threshold,
+            threshold=threshold,
             escalate_at=rule.escalate_at or max(_times_odds(threshold, ESCALATE_ODDS), threshold),
             clear_below=rule.clear_below or min(_times_odds(threshold, CLEAR_ODDS), threshold),
-            persistence=rule.persistence or persistence,
-            quiet_s=quiet_s if rule.quiet_s is None else rule.quiet_s,
-            phases=phases if rule.phases is None else tuple(Phase(name.upper()) for name in rule.phases),
+            persistence=rule.persistence or defaults.persistence,
+            quiet_s=defaults.quiet_s if rule.quiet_s is None else rule.quiet_s,
+            phases=phases,
             wait_for=frozenset(rule.wait_for),
         )
         if not levels.clear_below <= threshold <= levels.escalate_at:
@@ -72,4 +81,5 @@ class AlertPolicy(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 def _times_odds(probability: float, ratio: float) -> float:
+    """The probability whose odds are `ratio` times this one's."""
     return round(ratio * probability / (1 - probability + ratio * probability), 9)

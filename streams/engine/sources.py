@@ -12,12 +12,18 @@ from .monitor import Dropped, Monitor
 
 
 class BothSources:
-    """Reads like a `Monitor`. Where both have a channel in one minute, the samples that named us win."""
+    """Two monitors that read like one `Monitor`.
+
+    Where both have a channel in one minute, the samples that named the operation win.
+    """
 
     def __init__(self, named: Monitor, matched: Monitor) -> None:
-        self.named, self.matched = named, matched
+        self.named = named
+        self.matched = matched
         self.dropped: list[Dropped] = named.dropped + matched.dropped
-        named.dropped = matched.dropped = self.dropped
+        # All three share one list, so that the engine finds here whatever either monitor drops.
+        named.dropped = self.dropped
+        matched.dropped = self.dropped
 
     @property
     def latest_sample_at(self) -> int:
@@ -43,7 +49,7 @@ class BothSources:
     def medians(self) -> Values:
         minutes = self.minutes
         medians = np.full((len(minutes), len(self.channels)), np.nan, np.float32)
-        for source in (self.matched, self.named):
+        for source in (self.matched, self.named):  # the second overwrites the first
             rows = minutes.searchsorted(source.minutes)
             own = aligned_values(source.medians, source.extra_channels, self.extra_channels)
             medians[rows] = np.where(np.isnan(own), medians[rows], own)

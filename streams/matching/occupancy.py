@@ -14,22 +14,29 @@ TURNOVER = 30 * MINUTE
 """How long before a charted entry the new patient may already have been on the monitor."""
 
 Gap = tuple[int, int]
+"""The times of the readings before and after a silence."""
+SurvivorOf = Callable[[str], str]
+"""Gives one name to all of a patient's merged ids."""
 
 
-class _Patience(NamedTuple):
+class _VisitLimits(NamedTuple):
+    """How long a visit with no charted exit is believed."""
+
     gap_ms: int
+    """The silence that puts the rest of it in doubt."""
     timeout_ms: int
+    """The time after its last milestone that ends it."""
 
 
-_PATIENCE = {
-    Step.IN_ROOM: _Patience(15 * MINUTE, 12 * HOUR),
-    Step.INDUCTION: _Patience(15 * MINUTE, 12 * HOUR),
-    Step.INCISION: _Patience(15 * MINUTE, 24 * HOUR),
-    Step.CLOSURE: _Patience(GAP, 2 * HOUR),
-    Step.AWAKE: _Patience(GAP, HOUR),
-    Step.IN_RECOVERY: _Patience(GAP, 12 * HOUR),
+_VISIT_LIMITS = {
+    Step.IN_ROOM: _VisitLimits(15 * MINUTE, 12 * HOUR),
+    Step.INDUCTION: _VisitLimits(15 * MINUTE, 12 * HOUR),
+    Step.INCISION: _VisitLimits(15 * MINUTE, 24 * HOUR),
+    Step.CLOSURE: _VisitLimits(GAP, 2 * HOUR),
+    Step.AWAKE: _VisitLimits(GAP, HOUR),
+    Step.IN_RECOVERY: _VisitLimits(GAP, 12 * HOUR),
 }
-"""By the furthest step: the silence, and the time since the last milestone, that end an open visit."""
+"""By the furthest step charted."""
 _UNDER_WAY = (Step.INDUCTION, Step.INCISION)
 _FINISHING = (Step.CLOSURE, Step.AWAKE)
 
@@ -44,6 +51,8 @@ class Doubt(StrEnum):
 
 
 class Stay(NamedTuple):
+    """A visit as one place sees it, from `start` up to but not including `end`."""
+
     operation_id: str
     patients: frozenset[str]
     start: int
@@ -56,55 +65,75 @@ class Stay(NamedTuple):
     """The milestone named this place. If it named none, only the monitor's patient id links them."""
 
 
-def stays(visits: Iterable[Visit], gaps: Sequence[Gap], *, placed: bool = True) -> list[Stay]:
-    """`gaps` are the place's silences, in order, beginning with the time before its first reading."""
+def stays_of(visits: Iterable[Visit], gaps: Sequence[Gap], *, placed: bool = True) -> list[Stay]:
+    """The stays that these visits make in one place, in order.
+
+    `gaps` are the place's silences, in order, beginning with the time before its first reading.
+    """
     ordered = sorted(visits, key=lambda visit: (visit.start, visit.operation_id))
-    found = []
-    for i, visit in enumerate(ordered):
-        end = sure_to = visit.end
+    stays = []
+    for index, visit in enumerate(ordered):
+        end = visit.end
+        sure_to = visit.end
         if not visit.left:
-            patience = _PATIENCE[visit.step]
-            end = min(end, visit.seen_at + patience.timeout_ms)
-            successor = next((v for v in ordered[i + 1 :] if v.start > visit.seen_at), None)
+            limits = _VISIT_LIMITS[visit.step]
+            end = min(end, visit.seen_at + limits.timeout_ms)
+            successor = next((later for later in ordered[index + 1 :] if later.start > visit.seen_at), None)
             if successor and successor.start < end:
-                end = min(end, _handover(visit, successor, gaps))
-            sure_to = min(end, _fell_silent(visit, gaps, patience.gap_ms))
-        named_to = end if visit.step in _UNDER_WAY else sure_to
-        found.append(Stay(visit.operation_id, visit.patients, visit.start, end, sure_to, named_to, placed))
-    return found
+                end = min(end, _gave_way_at(visit, successor, gaps))
+            sure_to = min(end, _in_doubt_from(visit, gaps, limits.gap_ms))
+        stay = Stay(
+            operation_id=visit.operation_id,
+            patients=visit.patients,
+            start=visit.start,
+            end=end,
+            sure_to=sure_to,
+            named_to=end if visit.step in _UNDER_WAY else sure_to,
+            placed=placed,
+        )
+        stays.append(stay)
+    return stays
 
 
-def _fell_silent(visit: Visit, gaps: Sequence[Gap], gap_ms: int) -> int:
+def _in_doubt_from(visit: Visit, gaps: Sequence[Gap], gap_ms: int) -> int:
+    """When the monitor had first been silent for `gap_ms` after the visit's last milestone, or NEVER."""
     for since, until in gaps:
         was_monitored = since >= visit.start or visit.step in _FINISHING
-        if was_monitored and until > (limit := max(since, visit.seen_at) + gap_ms):
+        limit = max(since, visit.seen_at) + gap_ms
+        if was_monitored and until > limit:
             return limit
     return NEVER
 
 
-def _handover(visit: Visit, successor: Visit, gaps: Sequence[Gap]) -> int:
+def _gave_way_at(visit: Visit, successor: Visit, gaps: Sequence[Gap]) -> int:
     """When a visit with no charted exit gave way. NEVER if the newcomer may be charted in the wrong room."""
+    earliest_turnover = max(successor.start - TURNOVER, visit.seen_at)
     for since, until in gaps:
-        if until > max(successor.start - TURNOVER, visit.seen_at) and since < successor.start + GAP:
+        paused_for_turnover = until > earliest_turnover and since < successor.start + GAP
+        if paused_for_turnover:
             return min(successor.start, max(since + GAP, visit.seen_at))
     suspect = visit.step in _UNDER_WAY or successor.booked_elsewhere
     confirmed = successor.left or ORDER[successor.step] >= ORDER[Step.INCISION]
     return NEVER if suspect and not confirmed else successor.start
 
 
-def verdict(
-    present: Iterable[Stay], at: int, patient: str | None, survivor: Callable[[str], str]
-) -> str | Doubt:
-    """The operation, or the doubt. `survivor` gives one name to all of a patient's merged ids."""
-    present = [stay for stay in present if stay.start <= at < stay.end]
-    here = [stay for stay in present if stay.placed]
+def fate_at(stays: Iterable[Stay], at: int, patient: str | None, survivor: SurvivorOf) -> str | Doubt:
+    """The id of the operation that a sample at this time belongs to, or the doubt about it.
+
+    `patient` is the one that the monitor named, if it named any.
+    """
+    covering = [stay for stay in stays if stay.start <= at < stay.end]
+    here = [stay for stay in covering if stay.placed]
     if patient is not None:
-        named = [stay for stay in here or present if {*map(survivor, stay.patients)} == {survivor(patient)}]
+        candidates = here or covering
+        named = [stay for stay in candidates if {*map(survivor, stay.patients)} == {survivor(patient)}]
         if not named and any(stay.patients for stay in here):
             return Doubt.MISMATCH
         if len(named) == 1:
             return named[0].operation_id if at < named[0].named_to else Doubt.UNCONFIRMED
         here = named or here
-    if len(here) != 1:
-        return Doubt.CONTESTED if here else Doubt.VACANT
+    if not here:
+        return Doubt.VACANT
+    if len(here) > 1:
+        return Doubt.CONTESTED
     return here[0].operation_id if at < here[0].sure_to else Doubt.UNCONFIRMED

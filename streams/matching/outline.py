@@ -10,10 +10,11 @@ from ...schemas.timeline import Timeline, standing
 
 ORDER = {step: rank for rank, step in enumerate(Step)}
 ENTRIES = (Step.IN_ROOM, Step.IN_RECOVERY)
+"""The steps that begin a visit."""
 
 
 def place_name(location: str | None) -> str | None:
-    """Systems disagree about letter case and padding."""
+    """A location in one spelling, or None if it is blank. Systems disagree about letter case and padding."""
     return (location or "").strip().casefold() or None
 
 
@@ -30,6 +31,7 @@ class Visit:
     seen_at: int
     """The last moment that a milestone puts the patient there."""
     booked_elsewhere: bool = False
+    """The booking names another theatre, so the entry may be charted in the wrong one."""
     end: int = NEVER
     left: bool = False
     """The end is a charted exit, not merely the first sign of the patient somewhere else."""
@@ -52,35 +54,52 @@ class Outline:
 
     def visits(self) -> list[Visit]:
         """The patient's times in theatres and bays, in order."""
-        return [cut(visit, self.timeline.stops) for visit in _visits(self)]
+        return [cut_short(visit, self.timeline.stops) for visit in _visits(self)]
 
 
-def cut(visit: Visit, elsewhere_at: Iterable[int]) -> Visit:
+def cut_short(visit: Visit, elsewhere_at: Iterable[int]) -> Visit:
     """End a visit that has no charted exit at the first later sign that the patient had gone."""
     end = min((at for at in elsewhere_at if at > visit.seen_at), default=NEVER)
     return visit if visit.left or end >= visit.end else replace(visit, end=end)
 
 
 def _visits(outline: Outline) -> list[Visit]:
-    operation_id, patients = outline.operation_id, outline.patients
+    """The visits that the milestones give. Each entry begins one, unless the patient is there already."""
     booked = place_name(outline.timeline.planned_location)
+    milestones = sorted(outline.timeline.milestones, key=lambda timed: (timed[0], ORDER[timed[1].step]))
     visits: list[Visit] = []
-    for at, milestone in sorted(outline.timeline.milestones, key=lambda pair: (pair[0], ORDER[pair[1].step])):
-        step, location = milestone.step, place_name(milestone.location)
-        here = visits[-1] if visits and visits[-1].end == NEVER else None
-        in_bay = here is not None and here.step is Step.IN_RECOVERY
-        if step in ENTRIES:
-            if here and in_bay == (step is Step.IN_RECOVERY) and location in (here.location, None):
-                visits[-1] = replace(here, seen_at=at)
-                continue
-            if here:
-                visits[-1] = replace(here, end=at)
-            elsewhere = step is Step.IN_ROOM and booked not in (location, None)
-            visits.append(Visit(operation_id, patients, location, at, step, at, elsewhere))
-        elif here and step is (Step.OUT_OF_RECOVERY if in_bay else Step.OUT_OF_ROOM):
-            visits[-1] = replace(here, end=at, left=True)
-        elif here and step is Step.OUT_OF_RECOVERY:
-            visits[-1] = replace(here, end=at)
-        elif here and not in_bay:
-            visits[-1] = replace(here, seen_at=at, step=max(here.step, step, key=ORDER.__getitem__))
+    for at, milestone in milestones:
+        step = milestone.step
+        location = place_name(milestone.location)
+        if visits and visits[-1].end == NEVER:
+            visits[-1] = _after_step(visits[-1], step, location, at)
+        still_there = visits and visits[-1].end == NEVER
+        if step in ENTRIES and not still_there:
+            visit = Visit(
+                operation_id=outline.operation_id,
+                patients=outline.patients,
+                location=location,
+                start=at,
+                step=step,
+                seen_at=at,
+                booked_elsewhere=step is Step.IN_ROOM and booked not in (location, None),
+            )
+            visits.append(visit)
     return visits
+
+
+def _after_step(visit: Visit, step: Step, location: str | None, at: int) -> Visit:
+    """An open visit after the next milestone, which may end it or show that the patient was still there."""
+    in_bay = visit.step is Step.IN_RECOVERY
+    if step in ENTRIES:
+        same_kind = in_bay == (step is Step.IN_RECOVERY)
+        entered_again = same_kind and location in (visit.location, None)
+        return replace(visit, seen_at=at) if entered_again else replace(visit, end=at)
+    own_exit = Step.OUT_OF_RECOVERY if in_bay else Step.OUT_OF_ROOM
+    if step is own_exit:
+        return replace(visit, end=at, left=True)
+    if step is Step.OUT_OF_RECOVERY:
+        return replace(visit, end=at)
+    if in_bay:
+        return visit
+    return replace(visit, seen_at=at, step=max(visit.step, step, key=ORDER.__getitem__))

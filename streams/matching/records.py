@@ -24,9 +24,12 @@ class KnownOperation(Struct, array_like=True):
     """Long over: it now takes only follow-up, such as a death."""
 
     def holds(self, event_id: str) -> Fact | None:
-        """The revision that the engine has."""
-        own, sent = self.own.get(event_id), self.sent.get(event_id)
-        return own if sent is None or (own and supersedes(own.event, sent.event)) else sent
+        """The revision of this event that the engine has, if it has any."""
+        own = self.own.get(event_id)
+        sent = self.sent.get(event_id)
+        if own is None or sent is None:
+            return own or sent
+        return own if supersedes(own.event, sent.event) else sent
 
 
 class UnassignedEvent(Struct, array_like=True):
@@ -35,38 +38,49 @@ class UnassignedEvent(Struct, array_like=True):
     fact: Fact
     heard_at: int
     used: bool = False
+    """It has reached some operation's journal, and so will never be a dead letter."""
 
 
-def current(revisions: Iterable[UnassignedEvent]) -> list[UnassignedEvent]:
-    """The highest revision. If patients share it, they only happen to share an id, and each keeps theirs."""
-    best: dict[str | None, UnassignedEvent] = {}
-    for loose in revisions:
-        event = loose.fact.event
-        if event.patient_id not in best or supersedes(event, best[event.patient_id].fact.event):
-            best[event.patient_id] = loose
-    top = max((loose.fact.event.revision for loose in best.values()), default=0)
-    found = [loose for loose in best.values() if loose.fact.event.revision == top]
-    return [loose for loose in found if loose.fact.event.patient_id is None] or found
+def current_revisions(revisions: Iterable[UnassignedEvent]) -> list[UnassignedEvent]:
+    """The highest revision of one event id, once for each patient who has it.
+
+    If patients share it, they only happen to share an id, and each keeps theirs. One that names no patient
+    stands for them all.
+    """
+    by_patient: dict[str | None, UnassignedEvent] = {}
+    for revision in revisions:
+        event = revision.fact.event
+        best = by_patient.get(event.patient_id)
+        if best is None or supersedes(event, best.fact.event):
+            by_patient[event.patient_id] = revision
+    top = max((best.fact.event.revision for best in by_patient.values()), default=0)
+    highest = [best for best in by_patient.values() if best.fact.event.revision == top]
+    anonymous = [best for best in highest if best.fact.event.patient_id is None]
+    return anonymous or highest
 
 
 class Index:
-    """Sets by name. They come out sorted, so that a restored matcher does things in the same order."""
+    """Sets of ids by key. They come out sorted, so that a restored matcher does things in the same order."""
 
     def __init__(self) -> None:
         self._sets: dict[str, set[str]] = defaultdict(set)
 
-    def add(self, names: Iterable[str | None], member: str) -> None:
-        for name in filter(None, names):
-            self._sets[name].add(member)
+    def add(self, keys: Iterable[str | None], member: str) -> None:
+        """File the member under each key. A key that is None or empty is skipped."""
+        for key in filter(None, keys):
+            self._sets[key].add(member)
 
-    def discard(self, names: Iterable[str | None], member: str) -> None:
-        for name in filter(None, names):
-            self._sets[name].discard(member)
-            if not self._sets[name]:
-                del self._sets[name]
+    def discard(self, keys: Iterable[str | None], member: str) -> None:
+        """Take the member out from under each key, if it is there."""
+        for key in filter(None, keys):
+            self._sets[key].discard(member)
+            if not self._sets[key]:
+                del self._sets[key]
 
-    def of(self, *names: str) -> list[str]:
-        return sorted({member for name in names for member in self._sets.get(name, ())})
+    def of(self, *keys: str) -> list[str]:
+        """The members under any of these keys, sorted."""
+        return sorted({member for key in keys for member in self._sets.get(key, ())})
 
-    def count(self, name: str) -> int:
-        return len(self._sets.get(name, ()))
+    def count(self, key: str) -> int:
+        """How many members are under this key."""
+        return len(self._sets.get(key, ()))
