@@ -30,6 +30,8 @@ REMEMBERED = 200_000
 
 @dataclass(frozen=True)
 class Delivery(Generic[E]):
+    """An event as a subscriber gets it, with what is needed to judge whether it is still worth acting on."""
+
     event: E
     age_s: float
     """From the event's data to this delivery, wherever the time was spent."""
@@ -40,6 +42,8 @@ class Delivery(Generic[E]):
 
 
 class _Fetched(NamedTuple):
+    """A record's place, and its event or the reason that it cannot be read."""
+
     partition: TopicPartition
     offset: int
     event: Event | InvalidInput
@@ -48,12 +52,18 @@ class _Fetched(NamedTuple):
 
 
 def _series(event: Event) -> tuple[str, str]:
-    """Within a series, a higher sequence supersedes a lower."""
+    """The series that an event belongs to: one alert, or the scores for one outcome of an operation.
+
+    Within a series, a higher sequence supersedes a lower.
+    """
     return event.operation_id, event.alert_id if isinstance(event, AlertEvent) else event.outcome
 
 
 class Subscription(Generic[E]):
-    """Asking for the next delivery acknowledges the last, so one whose handling fails comes again."""
+    """The deliveries of `subscribe`, to be read with `async for`.
+
+    Asking for the next delivery acknowledges the last, so one whose handling fails comes again.
+    """
 
     def __init__(
         self,
@@ -66,14 +76,21 @@ class Subscription(Generic[E]):
         on_unreadable: Callable[[InvalidInput], None] | None,
         now: Callable[[], int],
     ) -> None:
-        """`since` holds each topic's start, or is None for a member of a group."""
-        self._consumer, self._framing, self._kinds, self._since = consumer, framing, kinds, since
-        self._fresh_for_s, self._on_unreadable, self._now = fresh_for_s, on_unreadable, now
+        """Wrap a started consumer. `since` holds each topic's start, or is None for a member of a group."""
+        self._consumer = consumer
+        self._framing = framing
+        self._kinds = kinds
+        self._since = since
+        self._fresh_for_s = fresh_for_s
+        self._on_unreadable = on_unreadable
+        self._now = now
         self._undecoded: list[ConsumerRecord] = []
         self._queue: deque[_Fetched] = deque()
         self._handed_out: _Fetched | None = None
         self._handled: OrderedDict[tuple[str, str], int] = OrderedDict()
+        """The highest sequence handled in each series, with the least recently seen series first."""
         self._waiting: dict[tuple[str, str], int] = {}
+        """The highest sequence of a score, or of an alert's end, in each series of the latest fetch."""
         self._resumed_at: dict[TopicPartition, int] = {}
         self._uncommitted: dict[TopicPartition, int] = {}
 
@@ -99,19 +116,21 @@ class Subscription(Generic[E]):
             elif due and event.sequence > self._handled.get(_series(event), -1):
                 self._handed_out = self._queue.popleft()
                 return self._delivery(event)
-            self._pass(self._queue.popleft())
+            self._mark_handled(self._queue.popleft())
 
     async def acknowledge(self) -> None:
         """Count the last delivery as handled now, as before leaving the loop."""
-        if done := self._handed_out:
+        done = self._handed_out
+        if done:
             self._handed_out = None
-            self._pass(done)
+            self._mark_handled(done)
             if isinstance(done.event, AlertEvent):  # scores are committed a batch at a time
                 await self.commit()
 
     async def commit(self) -> None:
         """Tell Kafka what has been acknowledged so far."""
-        offsets, self._uncommitted = self._uncommitted, {}
+        offsets = self._uncommitted
+        self._uncommitted = {}
         if offsets and self._since is None:
             # The partition has gone to another member, which is given these events again.
             with suppress(CommitFailedError, IllegalStateError):
@@ -119,7 +138,7 @@ class Subscription(Generic[E]):
 
     @property
     def awaits_registry(self) -> bool:
-        """Records have come whose schemas the registry has yet to give."""
+        """Whether records have come whose schemas the registry has yet to give."""
         return bool(self._undecoded)
 
     async def backlog(self) -> int:
@@ -139,6 +158,7 @@ class Subscription(Generic[E]):
             self._consumer.seek(partition, max(self._resumed_at[partition] - LOOK_BACK, 0))
 
     async def _fetch(self) -> None:
+        """Poll once, wait for any unknown schemas, and queue what came."""
         await asyncio.sleep(0)  # with a backlog at hand, nothing below would let another task run
         if not self._undecoded:
             batches = await self._consumer.getmany(timeout_ms=1_000, max_records=1_000)
@@ -147,20 +167,26 @@ class Subscription(Generic[E]):
                 if self._since is not None or partition in self._resumed_at:
                     self._undecoded += records
         await self._framing.learn([record.value for record in self._undecoded])
+        self._queue_undecoded()
+
+    def _queue_undecoded(self) -> None:
+        """Decode the fetched records onto the queue, and note which events overtake earlier ones."""
         self._waiting.clear()
         for record in self._undecoded:
-            partition, event = TopicPartition(record.topic, record.partition), self._decode(record)
+            partition = TopicPartition(record.topic, record.partition)
+            event = self._decode(record)
             if self._since is None:
                 due = record.offset >= self._resumed_at[partition]
             else:
                 due = record.timestamp >= (self._since[record.topic] or 0)
             self._queue.append(_Fetched(partition, record.offset, event, due))
-            ends = isinstance(event, AlertEvent) and event.state is AlertState.CLEARED
-            if not isinstance(event, InvalidInput) and (ends or isinstance(event, RiskEvent)):
+            ends_alert = isinstance(event, AlertEvent) and event.state is AlertState.CLEARED
+            if not isinstance(event, InvalidInput) and (ends_alert or isinstance(event, RiskEvent)):
                 self._waiting[_series(event)] = max(event.sequence, self._waiting.get(_series(event), -1))
         self._undecoded.clear()
 
     def _decode(self, record: ConsumerRecord) -> Event | InvalidInput:
+        """The record's event, or an error that says where the unreadable record is."""
         try:
             return wire.decode(record.value or b"", self._kinds[record.topic], self._framing)
         except InvalidInput as error:
@@ -173,17 +199,21 @@ class Subscription(Generic[E]):
         fresh = age_s <= self._fresh_for_s and not overtaken
         return Delivery(cast(E, event), age_s, overtaken, fresh)
 
-    def _pass(self, fetched: _Fetched) -> None:
+    def _mark_handled(self, fetched: _Fetched) -> None:
+        """Let the record's offset be committed, and remember its sequence so that a repeat is dropped."""
         if fetched.due:
             self._uncommitted[fetched.partition] = fetched.offset + 1
-        if not isinstance(event := fetched.event, InvalidInput):
+        event = fetched.event
+        if not isinstance(event, InvalidInput):
             series = _series(event)
             self._handled[series] = max(event.sequence, self._handled.pop(series, -1))
             if len(self._handled) > REMEMBERED:
                 self._handled.popitem(last=False)
 
 
-class _Resume(ConsumerRebalanceListener):  # type: ignore[misc]
+class _RebalanceListener(ConsumerRebalanceListener):  # type: ignore[misc]
+    """Resets a subscription whenever its group moves partitions between members."""
+
     def __init__(self, subscription: Subscription[E]) -> None:
         self._resume = subscription.resume
 
@@ -214,13 +244,7 @@ async def subscribe(
         raise ValueError("name AlertEvent, RiskEvent or both, and at most one of group and since")
     if group in [cluster.group(role) for role in cluster.topics.read_by()]:
         raise InvalidInput("bad-setting", f"the group {group} is the workers' own: choose another name")
-    names = cluster.topics
-    published: dict[str, type[Event]] = {
-        names.alerts: AlertEvent,
-        names.pain_risk: RiskEvent,
-        names.surgical_risk: RiskEvent,
-    }
-    topics = {topic: kind for topic, kind in published.items() if kind in kinds}
+    topics = _topics_of(cluster, kinds)
     starts = {
         topic: since.get(cast(type[E], kind)) if isinstance(since, Mapping) else since
         for topic, kind in topics.items()
@@ -228,7 +252,8 @@ async def subscribe(
 
     async with reader(cluster, group) as consumer:
         partitions = await partitions_of(consumer, topics)
-        if absent := topics.keys() - {partition.topic for partition in partitions}:
+        absent = topics.keys() - {partition.topic for partition in partitions}
+        if absent:
             raise InvalidInput("no-topic", f"there is no topic {min(absent)}: run periop topics create")
         subscription: Subscription[E] = Subscription(
             consumer,
@@ -242,9 +267,10 @@ async def subscribe(
         if group is None:
             consumer.assign(partitions)
             for partition in partitions:
-                consumer.seek(partition, await _offset_at(consumer, partition, starts[partition.topic]))
+                offset = await _offset_at(consumer, partition, starts[partition.topic])
+                consumer.seek(partition, offset)
         else:
-            consumer.subscribe(list(topics), listener=_Resume(subscription))
+            consumer.subscribe(list(topics), listener=_RebalanceListener(subscription))
         try:
             yield subscription
         finally:
@@ -252,7 +278,19 @@ async def subscribe(
                 await asyncio.wait_for(subscription.commit(), 5)
 
 
+def _topics_of(cluster: Cluster, kinds: Collection[type[E]]) -> dict[str, type[Event]]:
+    """The topics that carry these kinds of event, each with its kind."""
+    names = cluster.topics
+    published: dict[str, type[Event]] = {
+        names.alerts: AlertEvent,
+        names.pain_risk: RiskEvent,
+        names.surgical_risk: RiskEvent,
+    }
+    return {topic: kind for topic, kind in published.items() if kind in kinds}
+
+
 async def _offset_at(consumer: AIOKafkaConsumer, partition: TopicPartition, since: int | None) -> int:
+    """The offset to read from to get what was published from `since` on. For None, it is the end."""
     # The end is read first, so that a record which arrives between the questions is not skipped.
     end: int = (await consumer.end_offsets([partition]))[partition]
     if since is None:

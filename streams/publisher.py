@@ -20,11 +20,14 @@ from .kafka.cluster import Cluster
 MAX_RECORD_BYTES = 16 * 2**20
 MESSAGES_PER_TURN = 5_000
 FEW = 16
+"""Up to this many messages for one partition are sent singly, and more as batches."""
 
-_hashed = lru_cache(maxsize=2**16)(murmur2)  # aiokafka's is pure Python
+_cached_murmur2 = lru_cache(maxsize=2**16)(murmur2)  # aiokafka's is pure Python
 
 
 class Message(NamedTuple):
+    """A record to send. Unless a partition is given, the key decides it."""
+
     topic: str
     key: bytes | None
     value: bytes | None
@@ -33,21 +36,29 @@ class Message(NamedTuple):
 
 
 def input_message(cluster: Cluster, record: VitalsSample | HisEvent) -> Message:
-    """Keyed so that one source's records stay in order."""
+    """A sample or HIS event as a message for its input topic.
+
+    It is keyed so that one source's records stay in order.
+    """
     if isinstance(record, VitalsSample):
-        topic, key = cluster.topics.vitals, record.operation_id or record.location or record.device_id
+        topic = cluster.topics.vitals
+        key = record.operation_id or record.location or record.device_id
     else:
-        topic, key = cluster.topics.his, record.operation_id or record.event_id
+        topic = cluster.topics.his
+        key = record.operation_id or record.event_id
     return Message(topic, key.encode() if key else None, wire.encode(record, cluster.framing))
 
 
 class Publisher:
+    """An idempotent producer whose one operation is to deliver messages and wait until Kafka has them."""
+
     def __init__(self, producer: AIOKafkaProducer) -> None:
         self.producer = producer
 
     @classmethod
     @asynccontextmanager
     async def open(cls, cluster: Cluster) -> AsyncIterator["Publisher"]:
+        """A publisher for the length of the block. It first waits for any schema registry."""
         await cluster.framing.ready()
         producer = AIOKafkaProducer(
             **cluster.client_options(),
@@ -62,40 +73,57 @@ class Publisher:
             await producer.stop()
 
     async def deliver(self, messages: Iterable[Message]) -> None:
-        """Returns once every in-sync replica has every message; raises if one was refused."""
-        receipts, rest = list[Awaitable[object]](), iter(messages)
-        while some := list(islice(rest, MESSAGES_PER_TURN)):
+        """Send the messages, and return once every in-sync replica has them all. Raises if one is refused."""
+        receipts: list[Awaitable[object]] = []
+        remaining = iter(messages)
+        while chunk := list(islice(remaining, MESSAGES_PER_TURN)):
             if receipts:
                 await asyncio.sleep(0)
-            for (topic, partition), group in (await self._by_partition(some)).items():
+            groups = await self._by_partition(chunk)
+            for (topic, partition), group in groups.items():
                 receipts += await self._send(topic, partition, group)
         await asyncio.gather(*receipts)
 
     async def _by_partition(self, messages: list[Message]) -> dict[tuple[str, int | None], list[Message]]:
-        """A key goes where Kafka's own producer would put it."""
-        counts = {t: len(await self.producer.partitions_for(t)) for t in {m.topic for m in messages}}
+        """Group messages by topic and partition. A key goes where Kafka's own producer would put it."""
+        topics = {message.topic for message in messages}
+        partition_counts = {topic: len(await self.producer.partitions_for(topic)) for topic in topics}
         groups = defaultdict(list)
         for message in messages:
             topic, key, _, partition, _ = message
             if partition is None and key is not None:
-                partition = (_hashed(key) & 0x7FFFFFFF) % counts[topic]
+                partition = (_cached_murmur2(key) & 0x7FFFFFFF) % partition_counts[topic]
             groups[topic, partition].append(message)
         return groups
 
     async def _send(self, topic: str, partition: int | None, group: list[Message]) -> list[Awaitable[object]]:
-        """Many messages are cheaper as batches of their own. A few share one with other callers'."""
-        producer = self.producer
+        """Hand one partition's messages to the producer, and return the receipts to wait for.
+
+        Many messages are cheaper as batches of their own. A few share one with other callers'.
+        """
         if partition is None or len(group) <= FEW:
-            return [
-                # Some dead letters have neither key nor value, which aiokafka refuses to send.
-                await producer.send(
-                    topic, value, b"" if key is value is None else key, partition, None, [*headers]
-                )
-                for _, key, value, _, headers in group
-            ]
-        receipts, batch = [], producer.create_batch()
+            return await self._send_singly(topic, partition, group)
+        return await self._send_batches(topic, partition, group)
+
+    async def _send_singly(
+        self, topic: str, partition: int | None, group: list[Message]
+    ) -> list[Awaitable[object]]:
+        receipts: list[Awaitable[object]] = []
+        for _, key, value, _, headers in group:
+            if key is None and value is None:  # as in some dead letters, which aiokafka would refuse to send
+                key = b""
+            receipts.append(await self.producer.send(topic, value, key, partition, None, [*headers]))
+        return receipts
+
+    async def _send_batches(
+        self, topic: str, partition: int, group: list[Message]
+    ) -> list[Awaitable[object]]:
+        producer = self.producer
+        receipts: list[Awaitable[object]] = []
+        batch = producer.create_batch()
         for _, key, value, _, headers in group:
             while not batch.append(timestamp=None, key=key, value=value, headers=[*headers]):
                 receipts.append(await producer.send_batch(batch, topic, partition=partition))
                 batch = producer.create_batch()
-        return [*receipts, await producer.send_batch(batch, topic, partition=partition)]
+        receipts.append(await producer.send_batch(batch, topic, partition=partition))
+        return receipts

@@ -33,9 +33,14 @@ log = logging.getLogger(__name__)
 GC_THRESHOLDS = 4_000, 0, 10_000
 """Young objects are looked at a millisecond at a time, and all objects seldom: few here are in cycles."""
 
+_Start = Callable[[Coroutine[Any, Any, None]], None]
+"""Runs a coroutine in the background until the agents stop."""
+
 
 @dataclass(frozen=True)
 class Scoring:
+    """What a scorer needs: the bundles that score, those that shadow them, and the rules to score by."""
+
     models: Sequence[Bundle]
     shadows: Sequence[Bundle] = ()
     settings: EngineSettings = field(default_factory=EngineSettings)
@@ -43,13 +48,18 @@ class Scoring:
     max_open_operations: int = MAX_OPEN_OPERATIONS
 
     def engine(self) -> Engine:
-        models, shadows = ([bundle.model() for bundle in group] for group in (self.models, self.shadows))
+        """A new engine with the bundles' models, holding no operations yet."""
+        models = [bundle.model() for bundle in self.models]
+        shadows = [bundle.model() for bundle in self.shadows]
         return Engine(models, shadows, self.settings, self.policy)
 
 
 @dataclass
 class Worker:
-    """It is a sequencer if it has a key, a scorer if it has scoring, and a sink if it has an archive."""
+    """The stages that one process runs.
+
+    It is a sequencer if it has a key, a scorer if it has scoring, and a sink if it has an archive.
+    """
 
     cluster: Cluster
     key: bytes | None = None
@@ -63,7 +73,10 @@ class Worker:
     agents: list[Agent] = field(default_factory=list, init=False)
 
     async def run(self, stop: asyncio.Event) -> None:
-        """Until `stop` is set. A failure in any part stops them all, with nothing committed past it."""
+        """Run the stages until `stop` is set.
+
+        A failure in any part stops them all, with nothing committed past it.
+        """
         install_fast_fetching()
         cluster = self.cluster
         self.agents = []
@@ -74,25 +87,12 @@ class Worker:
                 background.append(group.create_task(work))
 
             if self.key:
-                version = GraphVersion(cluster)
-                start(version.follow())
-                await version.known.wait()
-                sequencer = Sequencer(cluster, publisher, version, self.key, self.now)
-                matcher = Matching(cluster, publisher, self.matching, self.now)
-                self.agents += (Agent(cluster, stage, publisher) for stage in (sequencer, matcher))
+                await self._add_sequencer(self.key, publisher, start)
             if self.scoring:
-                engine = self.scoring.engine()
-                threadpool_limits(1)  # batches are small, and further threads only spin on a busy host
-                await self._publish_bundles(publisher, [*self.scoring.models, *self.scoring.shadows])
-                graph = GraphFollower(cluster, publisher, engine.models)
-                scorer = Scorer(cluster, publisher, graph, engine, self.scoring.max_open_operations).agent
-                self.agents.append(scorer)
-                start(graph.follow())
-                start(keep_time(cluster, publisher, scorer, engine, self.now))
+                await self._add_scorer(self.scoring, publisher, start)
             if self.archive:
-                self.agents.append(
-                    Agent(cluster, Sink(cluster, publisher, self.archive, self.pins), publisher)
-                )
+                sink = Sink(cluster, publisher, self.archive, self.pins)
+                self.agents.append(Agent(cluster, sink, publisher))
             for agent in self.agents:
                 agent.accept_lost_state = self.accept_lost_state
             # Or the collector walks torch's million objects again and again in the middle of a batch.
@@ -102,8 +102,40 @@ class Worker:
             for task in background:
                 task.cancel()
 
+    async def _add_sequencer(self, key: bytes, publisher: Publisher, start: _Start) -> None:
+        """Add the agents of the sequencer and the matcher, once the graph's version is known."""
+        cluster = self.cluster
+        version = GraphVersion(cluster)
+        start(version.follow())
+        await version.known.wait()
+        sequencer = Sequencer(cluster=cluster, publisher=publisher, graph=version, key=key, now=self.now)
+        matcher = Matching(cluster, publisher, self.matching, self.now)
+        self.agents.append(Agent(cluster, sequencer, publisher))
+        self.agents.append(Agent(cluster, matcher, publisher))
+
+    async def _add_scorer(self, scoring: Scoring, publisher: Publisher, start: _Start) -> None:
+        """Add the scorer's agent, and start the graph follower and the clock that it relies on."""
+        cluster = self.cluster
+        engine = scoring.engine()
+        threadpool_limits(1)  # batches are small, and further threads only spin on a busy host
+        await self._publish_bundles(publisher, [*scoring.models, *scoring.shadows])
+        graph = GraphFollower(cluster, publisher, engine.models)
+        scorer = Scorer(
+            cluster=cluster,
+            publisher=publisher,
+            graph=graph,
+            engine=engine,
+            max_open=scoring.max_open_operations,
+        )
+        self.agents.append(scorer.agent)
+        start(graph.follow())
+        start(keep_time(cluster, publisher, scorer.agent, engine, self.now))
+
     async def _publish_bundles(self, publisher: Publisher, bundles: Sequence[Bundle]) -> None:
-        """The sink archives them, so that a replay years later has the very bundles that scored."""
+        """Send a copy of each bundle to the audit topic.
+
+        The sink archives them, so that a replay years later has the very bundles that scored.
+        """
         for bundle in bundles:
             copy = wire.encode(bundle.copy())
             if len(copy) > MAX_RECORD_BYTES * 0.99:

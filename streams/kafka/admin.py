@@ -49,13 +49,14 @@ _UNUSUAL: dict[str, Mapping[str, object]] = {
     "dead_letters": _KEPT | {"retention.ms": 30 * DAY, "max.message.bytes": MAX_RECORD_BYTES},
 }
 TOPIC_CONFIGS = {field: _UNUSUAL.get(field, _KEPT) for field in Topics.__dataclass_fields__}
-"""By field of `Topics`, like the two below."""
+"""Each topic's settings. Like the two tables below, it names a topic by its field in `Topics`."""
 SINGLE_PARTITION = {"graph", "unmatched", "matching", "pins"}
 CHANGELOG_OF = {"changelog": "journal", "matching": "unmatched"}
 
 
 @asynccontextmanager
 async def admin_client(cluster: Cluster) -> AsyncIterator[AIOKafkaAdminClient]:
+    """A started admin client, which is closed at the end of the block."""
     admin = AIOKafkaAdminClient(**cluster.client_options())
     try:
         await admin.start()
@@ -66,7 +67,10 @@ async def admin_client(cluster: Cluster) -> AsyncIterator[AIOKafkaAdminClient]:
 
 @asynccontextmanager
 async def reader(cluster: Cluster, group: str | None = None) -> AsyncIterator[AIOKafkaConsumer]:
-    """A consumer that joins no group and commits nothing. With `group`, it can see that group's offsets."""
+    """A started consumer that joins no group and commits nothing unless it is told to.
+
+    With `group`, it can see that group's offsets.
+    """
     consumer = AIOKafkaConsumer(
         **cluster.client_options(),
         group_id=group,
@@ -84,25 +88,13 @@ async def reader(cluster: Cluster, group: str | None = None) -> AsyncIterator[AI
 
 
 async def create_topics(cluster: Cluster, partitions: int = DEFAULT_PARTITIONS) -> list[str]:
-    """Create those that are missing, with up to three replicas. Returns their names."""
-    names = asdict(cluster.topics)
+    """Create those of periop's topics that are missing, with up to three replicas. Returns their names."""
     async with admin_client(cluster) as admin:
-        replicas = min(len((await admin.describe_cluster())["brokers"]), 3)
-        # A write needs two copies where one broker can still be lost; with two brokers it could not.
-        safe = {"min.insync.replicas": max(replicas - 1, 1), "unclean.leader.election.enable": "false"}
-        wanted = []
-        for role, name in names.items():
-            config = {**TOPIC_CONFIGS[role], **safe}
-            wanted.append(
-                NewTopic(
-                    name,
-                    1 if role in SINGLE_PARTITION else partitions,
-                    replicas,
-                    topic_configs={k: str(v) for k, v in config.items()},
-                )
-            )
+        description = await admin.describe_cluster()
+        replicas = min(len(description["brokers"]), 3)
+        response = await admin.create_topics(_new_topics(cluster, partitions, replicas))
         created = []
-        for name, code, *detail in (await admin.create_topics(wanted)).topic_errors:
+        for name, code, *detail in response.topic_errors:
             error = for_code(code)
             if error is NoError:
                 created.append(name)
@@ -113,9 +105,27 @@ async def create_topics(cluster: Cluster, partitions: int = DEFAULT_PARTITIONS) 
                 await asyncio.sleep(0.05)
     if created:  # a topic is listed before its leaders take writes, and a producer complains of each refusal
         async with reader(cluster) as consumer:
-            led = await partitions_of(consumer, created)
-            await retry_transient(lambda: consumer.end_offsets(led))
+            new_partitions = await partitions_of(consumer, created)
+            await retry_transient(lambda: consumer.end_offsets(new_partitions))
     return created
+
+
+def _new_topics(cluster: Cluster, partitions: int, replicas: int) -> list[NewTopic]:
+    """Every one of periop's topics, as it should be created."""
+    # A write needs two copies where one broker can still be lost; with two brokers it could not.
+    durability = {"min.insync.replicas": max(replicas - 1, 1), "unclean.leader.election.enable": "false"}
+    topics = []
+    for field, name in asdict(cluster.topics).items():
+        config = {**TOPIC_CONFIGS[field], **durability}
+        topics.append(
+            NewTopic(
+                name,
+                num_partitions=1 if field in SINGLE_PARTITION else partitions,
+                replication_factor=replicas,
+                topic_configs={setting: str(value) for setting, value in config.items()},
+            )
+        )
+    return topics
 
 
 async def read_to_end(
@@ -128,8 +138,12 @@ async def read_to_end(
         unread = [TopicPartition(topic, partition) for partition in partitions]
         consumer.assign(unread)
         ends = await retry_transient(lambda: consumer.end_offsets(unread))
-        while unread := [tp for tp in unread if await consumer.position(tp) < ends[tp]]:
-            for tp, records in (await consumer.getmany(*unread, timeout_ms=200)).items():
+        while True:
+            unread = [tp for tp in unread if await consumer.position(tp) < ends[tp]]
+            if not unread:
+                return
+            fetched = await consumer.getmany(*unread, timeout_ms=200)
+            for tp, records in fetched.items():
                 # Compaction may by now have removed a record in favour of one past the end that we knew.
                 ends[tp] = max(ends[tp], consumer.last_stable_offset(tp) or 0)
                 for record in records:
@@ -144,7 +158,7 @@ def is_transient(error: BaseException) -> bool:
 
 
 async def retry_transient(ask: Callable[[], Awaitable[T]]) -> T:
-    """Ask the cluster again for as long as its failures are ones that pass."""
+    """The cluster's answer to `ask`, which is tried again for as long as its failures are transient."""
     while True:
         try:
             return await ask()

@@ -65,6 +65,11 @@ async def yielding_chunks(items: Sequence[T], size: int) -> AsyncIterator[Sequen
 
 
 class Stage(Protocol):
+    """One step of the pipeline, as its `Agent` sees it.
+
+    The agent does the polling and committing. The stage handles records, and says which are not yet durable.
+    """
+
     role: str
     topics: Collection[str]
 
@@ -72,7 +77,10 @@ class Stage(Protocol):
         """Start afresh on these partitions, from their committed offsets."""
 
     async def handle(self, arrived: dict[TopicPartition, Arrived]) -> None:
-        """Called a few times a second even when nothing arrives. Any exception stops the worker."""
+        """Process one poll. Any exception stops the worker.
+
+        It is called a few times a second even when nothing arrives.
+        """
 
     async def flush(self) -> None:
         """Make durable whatever is cheaper to keep than to redo: the partitions are about to go."""
@@ -91,12 +99,23 @@ class Stateful(Protocol):
     changelog: Changelog
 
     async def flaw_in_rebuilding(self) -> str | None:
-        """Why reading its topic again from the very start would not give the state that was lost."""
+        """Why reading its topic again from the very start would not give the state that was lost.
+
+        It is None if it would.
+        """
 
 
 class Agent:
+    """Runs one stage as a member of that stage's consumer group.
+
+    It hands the stage each partition's records in order, and commits no further than the first that the stage
+    has not finished. Polls and rebalances share a lock, so the stage never sees both at once.
+    """
+
     def __init__(self, cluster: Cluster, stage: Stage, publisher: Publisher) -> None:
-        self.stage, self._cluster, self._publisher = stage, cluster, publisher
+        self.stage = stage
+        self._cluster = cluster
+        self._publisher = publisher
         self.positions: dict[TopicPartition, int] = {}
         """The next offset to hand to the stage, for each partition that it has."""
         self.committed: dict[TopicPartition, int] = {}
@@ -106,16 +125,17 @@ class Agent:
         self._app = App(cluster, stage.role, loop=asyncio.get_running_loop())
         self._lock = asyncio.Lock()
         self._to_assign: set[TopicPartition] | None = None
-        self._commit_due = 0.0
+        self._commit_due_s = 0.0
         self._failed: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
     async def run(self, stop: asyncio.Event) -> None:
-        """Until `stop` is set, then hand the partitions over. Raises whatever the stage raised."""
+        """Consume until `stop` is set, then hand the partitions over. Raises whatever the stage raised."""
         app = self._app
         app.agent(app.polls(self.stage.topics), name=self.stage.role)(self._consume)
         app.on_partitions_revoked.connect(self._revoked)
         app.on_partitions_assigned.connect(self._assigned)
-        starting, stopping = asyncio.create_task(app.start()), asyncio.create_task(stop.wait())
+        starting = asyncio.create_task(app.start())
+        stopping = asyncio.create_task(stop.wait())
         try:
             while not stop.is_set():
                 await asyncio.wait([stopping], timeout=0.2)
@@ -126,13 +146,17 @@ class Agent:
                     raise app.crash_reason
             await self._release()
         finally:
-            self.ready, self.positions = False, {}
+            self.ready = False
+            self.positions = {}
             stopping.cancel()
             await app.stop()
             starting.cancel()
 
     async def still_owner(self) -> bool:
-        """Ask the group. A worker that was paused may have lost its partitions without knowing."""
+        """Whether the group still counts the partitions as ours, found by committing the same offsets again.
+
+        A worker that was paused may have lost its partitions without knowing.
+        """
         return await self._app.commit_offsets(self.committed)
 
     def dead_letter(
@@ -140,10 +164,20 @@ class Agent:
     ) -> Message:
         """A lasting report of records that the stage will never handle."""
         key = key or tp.topic.encode()  # a record needs a key or a value
-        letter = DeadLetter(tp.topic, tp.partition, offset, 0, reason, message, key, None)
+        letter = DeadLetter(
+            topic=tp.topic,
+            partition=tp.partition,
+            source_offset=offset,
+            failed_at=0,
+            reason=reason,
+            message=message,
+            key=key,
+            value=None,
+        )
         return Message(self._cluster.topics.dead_letters, key, None, headers=letter.headers(self.stage.role))
 
     async def _assigned(self, _: Any, /, *assigned: Any, **__: Any) -> None:
+        """Note the partitions that a rebalance gave us. The next step takes them over."""
         (partitions,) = assigned
         self._to_assign = {TopicPartition(*tp) for tp in partitions}
         self.ready = not partitions  # a spare worker has nothing to recover
@@ -155,12 +189,16 @@ class Agent:
             self._fail(error)
 
     async def _release(self) -> None:
+        """Give up the partitions, first flushing and committing the stage's work unless it has failed."""
         async with self._lock:
-            self.ready, self._to_assign = False, None
+            self.ready = False
+            self._to_assign = None
             if self.positions and not self._failed.done():
                 await self.stage.flush()
                 await self._commit()
-            self.positions, self._app.paused, self.stepped_at_s = {}, frozenset(), time.monotonic()
+            self.positions = {}
+            self._app.paused = frozenset()
+            self.stepped_at_s = time.monotonic()
             await self.stage.assigned(())
 
     async def _consume(self, polls: AsyncIterable[Poll]) -> None:
@@ -174,50 +212,66 @@ class Agent:
             self._app.done_with(poll)
 
     def _fail(self, error: Exception) -> None:
+        """Keep the first error, for `run` to raise."""
         if not self._failed.done():
             self._failed.set_exception(error)
 
     async def _step(self, poll: Poll) -> None:
+        """Hand one poll to the stage, after taking over any new partitions, and commit if that is due."""
         if self._to_assign is not None:
-            partitions, self._to_assign = self._to_assign, None
+            partitions = self._to_assign
+            self._to_assign = None
             await self._take_over(partitions)
         if not self.positions:
             return
-        arrived, positions = {}, {}
+        arrived = {}
+        positions = {}
         for tp, position in self.positions.items():
             fetch = poll.get(tp, Fetch([], None, None, None))
-            records, positions[tp] = await self._next_records(tp, position, fetch)
-            arrived[tp] = Arrived(records, fetch.highwater is None or positions[tp] < fetch.highwater)
+            records, next_position = await self._next_records(tp, position, fetch)
+            positions[tp] = next_position
+            behind = fetch.highwater is None or next_position < fetch.highwater
+            arrived[tp] = Arrived(records, behind)
         await self.stage.handle(arrived)
-        self.positions, self.stepped_at_s = positions, time.monotonic()
+        self.positions = positions
+        self.stepped_at_s = time.monotonic()
+        self._measure(arrived)
+        self._app.paused = frozenset(self.stage.full())
+        if time.monotonic() >= self._commit_due_s:
+            await self._commit()
+
+    def _measure(self, arrived: dict[TopicPartition, Arrived]) -> None:
         for tp, (records, _) in arrived.items():
             if records:
                 metrics.RECORDS.labels(self.stage.role, tp.topic).inc(len(records))
                 metrics.LAST_RECORD.labels(self.stage.role, tp.topic).set(records[-1].timestamp / SECOND)
-        self._app.paused = frozenset(self.stage.full())
-        if time.monotonic() >= self._commit_due:
-            await self._commit()
 
     async def _take_over(self, partitions: set[TopicPartition]) -> None:
-        began_s, stage = time.monotonic(), self.stage
+        """Have the stage recover these partitions, and go on from their committed offsets."""
+        began_s = time.monotonic()
+        stage = self.stage
         # With no commit it is 0, not the oldest record, so that whatever has expired unread is reported.
         self.committed = {tp: await self._app.kafka("committed", tp) or 0 for tp in partitions}
         await stage.assigned(partitions)
         if isinstance(stage, Stateful) and not await self._rebuild_if_lost(stage):
             self._to_assign = self._to_assign or partitions
             return
-        self.positions, self.ready, self.stepped_at_s = dict(self.committed), True, time.monotonic()
-        metrics.RECOVERY.labels(stage.role).set(took_s := self.stepped_at_s - began_s)
+        self.positions = dict(self.committed)
+        self.ready = True
+        self.stepped_at_s = time.monotonic()
+        took_s = self.stepped_at_s - began_s
+        metrics.RECOVERY.labels(stage.role).set(took_s)
         log.info("the %s took over %d partitions in %.1f s", stage.role, len(partitions), took_s)
 
     async def _rebuild_if_lost(self, stage: Stateful) -> bool:
         """Go back to the start of any partition whose state is lost. False if the group has moved on."""
-        changelog, committed = stage.changelog, self.committed.items()
+        changelog = stage.changelog
+        committed = self.committed.items()
         lost = [tp for tp, offset in committed if offset and tp.partition in changelog.unstamped]
         # A rebuild that another worker began must be finished as it was begun.
         begun = [tp for tp, offset in committed if offset < changelog.rebuilt_at.get(tp.partition, 0)]
         earliest = await self._app.kafka("beginning_offsets", lost) if lost else {}
-        loss, ends = f"{changelog.topic} has lost the {self.stage.role}'s state", {}
+        loss = f"{changelog.topic} has lost the {self.stage.role}'s state"
         if (lost or begun) and not self.accept_lost_state:
             flaw = "its start has expired" if any(earliest.values()) else await stage.flaw_in_rebuilding()
             if flaw:
@@ -226,6 +280,7 @@ class Agent:
                     f"{loss}, and {(lost or begun)[0].topic} cannot rebuild it exactly, because {flaw}: "
                     "to go on with what can be rebuilt, run with --accept-lost-state until it has caught up",
                 )
+        ends = {}
         if lost:
             ends = await self._app.kafka("end_offsets", lost)
             if not await self._app.commit_offsets(earliest):
@@ -238,19 +293,19 @@ class Agent:
     async def _next_records(
         self, tp: TopicPartition, position: int, fetch: Fetch
     ) -> tuple[list[ConsumerRecord], int]:
-        """Faust may drop or repeat a poll around a rebalance, so each is checked against our own position."""
-        records, start = fetch.records, fetch.start or 0
+        """The fetch's records from `position` on, and the position after them.
+
+        Faust may drop or repeat a poll around a rebalance, so each is checked against our own position.
+        """
+        records = fetch.records
+        start = fetch.start or 0
         if fetch.end is None:
             return [], position
         if fetch.highwater is not None and fetch.highwater < position:
             await self._refuse_if_truncated(tp, position)
-        if max(start, records[0].offset if records else fetch.end) > position:
-            earliest = (await self._app.kafka("beginning_offsets", [tp]))[tp]
-            if earliest > position:
-                cause = f"offsets {position} to {earliest - 1} expired before the {self.stage.role} read them"
-                await self._publisher.deliver([self.dead_letter(tp, position, "expired", cause)])
-                log.error("%s partition %d: %s", *tp, cause)
-                position = earliest
+        first_offset = records[0].offset if records else fetch.end
+        if max(start, first_offset) > position:
+            position = await self._skip_expired(tp, position)
             if fetch.start is None or start > position:  # otherwise the gap is in the log itself
                 if not self._app.rebalancing:
                     await self._app.kafka("seek", tp, position)
@@ -259,9 +314,23 @@ class Agent:
             records = [record for record in records if record.offset >= position]
         return records, max(position, fetch.end)
 
+    async def _skip_expired(self, tp: TopicPartition, position: int) -> int:
+        """The first offset from `position` on that has not expired. Any that have are a dead letter."""
+        earliest: int = (await self._app.kafka("beginning_offsets", [tp]))[tp]
+        if earliest <= position:
+            return position
+        cause = f"offsets {position} to {earliest - 1} expired before the {self.stage.role} read them"
+        await self._publisher.deliver([self.dead_letter(tp, position, "expired", cause)])
+        log.error("%s partition %d: %s", tp.topic, tp.partition, cause)
+        return earliest
+
     async def _refuse_if_truncated(self, tp: TopicPartition, position: int) -> None:
-        """New records would reuse offsets that count as handled, and so be skipped."""
-        if (end := (await self._app.kafka("end_offsets", [tp]))[tp]) < position:
+        """Stop the worker if the partition now ends before `position`.
+
+        New records would reuse offsets that count as handled, and so be skipped.
+        """
+        end = (await self._app.kafka("end_offsets", [tp]))[tp]
+        if end < position:
             cause = f"ends at offset {end}, but the {self.stage.role} had read to {position}"
             await self._publisher.deliver([self.dead_letter(tp, end, "log-truncated", f"the log {cause}")])
             where = f"{tp.topic} partition {tp.partition}"
@@ -270,7 +339,8 @@ class Agent:
             )
 
     async def _commit(self) -> None:
-        self._commit_due = time.monotonic() + COMMIT_EVERY_S
+        """Commit each partition up to its first unfinished record, or else up to its position."""
+        self._commit_due_s = time.monotonic() + COMMIT_EVERY_S
         durable = self.positions | self.stage.unfinished()
         moved = {tp: offset for tp, offset in durable.items() if offset != self.committed.get(tp)}
         if moved and await self._app.commit_offsets(moved):

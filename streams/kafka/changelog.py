@@ -15,6 +15,8 @@ _STAMP = b"complete"  # no snapshot's key, because it has no NUL
 
 
 class Snapshot(NamedTuple):
+    """The state of one named thing, such as an operation, as of an offset in its source partition."""
+
     name: str
     partition: int
     offset: int
@@ -25,8 +27,15 @@ class Snapshot(NamedTuple):
 
 
 class Changelog:
+    """Saves a stage's snapshots, and reads them back for whoever takes its partitions over.
+
+    The first record of each partition is a stamp. A partition without one is new, or has lost records.
+    """
+
     def __init__(self, cluster: Cluster, topic: str, publisher: Publisher) -> None:
-        self._cluster, self.topic, self._publisher = cluster, topic, publisher
+        self._cluster = cluster
+        self.topic = topic
+        self._publisher = publisher
         self._keys: dict[str, bytes] = {}
         self.unstamped: set[int] = set()
         """Recovered partitions that are new, or have lost their oldest records."""
@@ -34,43 +43,54 @@ class Changelog:
         """For each of the others, the offset up to which its state had to be rebuilt, or 0."""
 
     async def recover(self, partitions: Collection[int]) -> list[Snapshot]:
-        """The newest snapshot of each name in these partitions."""
-        self._keys, self.unstamped, self.rebuilt_at = {}, set(partitions), {}
+        """The newest snapshot of each name in these partitions. Older ones that remain are deleted."""
+        self._keys = {}
+        self.unstamped = set(partitions)
+        self.rebuilt_at = {}
         if not partitions:
             return []
         newest: dict[str, Snapshot] = {}
         stale = []
         for snapshot in sorted(await self._read(partitions), key=lambda snapshot: snapshot.offset):
-            if older := newest.get(snapshot.name):
+            older = newest.get(snapshot.name)
+            if older:
                 stale.append(Message(self.topic, _key(older), None, older.partition))
-            newest[snapshot.name], self._keys[snapshot.name] = snapshot, _key(snapshot)
+            newest[snapshot.name] = snapshot
+            self._keys[snapshot.name] = _key(snapshot)
         await self._publisher.deliver(stale)
         return list(newest.values())
 
     async def stamp(self, rebuilt_at: Mapping[int, int]) -> None:
         """Record that the recovered partitions hold the state of everything committed so far."""
         await self._publisher.deliver(
-            Message(self.topic, _STAMP, b"%d" % rebuilt_at.get(p, 0), p) for p in self.unstamped
+            Message(self.topic, _STAMP, b"%d" % rebuilt_at.get(partition, 0), partition)
+            for partition in self.unstamped
         )
         self.unstamped = set()
 
     async def save(self, snapshots: Iterable[Snapshot]) -> None:
-        written, replaced = [], []
+        """Write these snapshots and, once Kafka has them all, delete those that they replace."""
+        written = []
+        replaced = []
         for snapshot in snapshots:
-            old, new = self._keys.pop(snapshot.name, None), None
+            old_key = self._keys.pop(snapshot.name, None)
+            new_key = None
             if snapshot.state is not None:
-                new = self._keys[snapshot.name] = _key(snapshot)
+                new_key = _key(snapshot)
+                self._keys[snapshot.name] = new_key
                 headers = [("unsent", output) for output in snapshot.unsent]
-                written.append(Message(self.topic, new, snapshot.state, snapshot.partition, headers))
-            if old and old != new:
-                replaced.append(Message(self.topic, old, None, snapshot.partition))
+                written.append(Message(self.topic, new_key, snapshot.state, snapshot.partition, headers))
+            if old_key and old_key != new_key:
+                replaced.append(Message(self.topic, old_key, None, snapshot.partition))
         await self._publisher.deliver(written)
         await self._publisher.deliver(replaced)
 
     async def _read(self, partitions: Collection[int]) -> list[Snapshot]:
+        """Every snapshot in these partitions that has not been deleted. Stamps are noted on the way."""
         live: dict[tuple[int, bytes], Snapshot] = {}
         async for record in read_to_end(self._cluster, self.topic, partitions):
-            partition, key = record.partition, record.key
+            partition = record.partition
+            key = record.key
             if key == _STAMP:
                 self.unstamped.discard(partition)
                 self.rebuilt_at[partition] = int(record.value)

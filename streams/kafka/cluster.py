@@ -14,6 +14,8 @@ from ...schemas.wire import SINGLE_OBJECT, Framing
 
 @dataclass(frozen=True)
 class Topics:
+    """The name of each of periop's topics."""
+
     vitals: str
     his: str
     journal: str
@@ -35,6 +37,7 @@ class Topics:
 
     @classmethod
     def named(cls, prefix: str = "periop", **names: str) -> "Topics":
+        """The default names under a prefix, such as `periop.pain-risk`, except those given in `names`."""
         defaults = {name: f"{prefix}.{name.replace('_', '-')}" for name in cls.__dataclass_fields__}
         return cls(**defaults | names)
 
@@ -49,6 +52,7 @@ class Topics:
         }
 
     def of(self, event: Output) -> str:
+        """The topic that this output is published on."""
         if isinstance(event, RiskEvent) and not event.shadow:
             return str(getattr(self, topic_of(event.outcome)))
         if isinstance(event, GraphNode):
@@ -58,7 +62,10 @@ class Topics:
 
 @dataclass(frozen=True)
 class Tls:
-    """The server's certificate and name are always checked. With `cert_file`, TLS is mutual."""
+    """The files for a TLS connection to the brokers.
+
+    The server's certificate and name are always checked. With `cert_file`, TLS is mutual.
+    """
 
     ca_file: Path | None = None
     """By default, the system's authorities."""
@@ -68,20 +75,23 @@ class Tls:
 
     @cache  # noqa: B019 - a process has one or two
     def context(self) -> ssl.SSLContext:
-        what = f"the authorities in {self.ca_file}"
+        """The SSL context made from these files, which are read only once."""
+        loading = f"the authorities in {self.ca_file}"
         try:
             context = ssl.create_default_context(cafile=self.ca_file)
             if self.cert_file:
-                what = f"{self.cert_file} with its key and key_password"
+                loading = f"{self.cert_file} with its key and key_password"
                 # With no password at all, OpenSSL would ask for one on the terminal.
                 context.load_cert_chain(self.cert_file, self.key_file, self.key_password or "")
         except OSError as error:
-            raise InvalidInput("bad-setting", f"cannot load {what} as PEM: {error}") from None
+            raise InvalidInput("bad-setting", f"cannot load {loading} as PEM: {error}") from None
         return context
 
 
 @dataclass(frozen=True)
 class Login:
+    """SASL credentials for the brokers."""
+
     mechanism: str
     username: str
     password: str = field(repr=False)
@@ -89,6 +99,8 @@ class Login:
 
 @dataclass(frozen=True)
 class Cluster:
+    """All that a client needs to reach one deployment of periop on Kafka."""
+
     broker: str
     """host:port, or several with commas between."""
     prefix: str = "periop"
@@ -104,18 +116,21 @@ class Cluster:
         return Topics.named(self.prefix, **self.topic_names)
 
     def group(self, role: str) -> str:
+        """The consumer group of the stage with this role."""
         return f"{self.prefix}.{role}"
 
     def client_options(self) -> dict[str, Any]:
         """Keyword arguments for every aiokafka client."""
+        transport = "SSL" if self.tls else "PLAINTEXT"
         options: dict[str, Any] = {
             "bootstrap_servers": self.broker.split(","),
             "client_id": "periop",
-            "security_protocol": ("SASL_" if self.login else "") + ("SSL" if self.tls else "PLAINTEXT"),
+            "security_protocol": f"SASL_{transport}" if self.login else transport,
         }
         if self.tls:
             options["ssl_context"] = self.tls.context()
-        if login := self.login:
-            options["sasl_mechanism"] = login.mechanism
-            options["sasl_plain_username"], options["sasl_plain_password"] = login.username, login.password
+        if self.login:
+            options["sasl_mechanism"] = self.login.mechanism
+            options["sasl_plain_username"] = self.login.username
+            options["sasl_plain_password"] = self.login.password
         return options

@@ -33,13 +33,14 @@ ALERTS = Counter("periop_alerts", "Alert events published.", ["subject", "state"
 
 
 class MeteredPublisher(Publisher):
-    """Counts the dead letters of every stage."""
+    """A publisher that counts the dead letters of every stage as it sends them."""
 
     async def deliver(self, messages: Iterable[Message]) -> None:
         await super().deliver(map(_counted, messages))
 
 
 def _counted(message: Message) -> Message:
+    """The same message, counted under its reason if it is a dead letter."""
     if message.headers:
         with suppress(InvalidInput):  # the headers are not a dead letter's
             REJECTS.labels(DeadLetter.read(None, None, message.headers, 0).reason).inc()

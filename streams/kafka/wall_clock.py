@@ -4,4 +4,5 @@ import time
 
 
 def wall_clock() -> int:
+    """The time now, in milliseconds since the Unix epoch."""
     return time.time_ns() // 1_000_000

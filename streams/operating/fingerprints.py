@@ -14,7 +14,7 @@ from ..publisher import Message, Publisher
 
 
 def present_pins(cluster: Cluster, layout: ClusterLayout, key: bytes | None) -> Pins:
-    """The key, and the topics whose offsets are kept outside them."""
+    """The pins as they would be made now: for the key, and the topics whose offsets are kept outside them."""
     names = {field: getattr(cluster.topics, field) for field in (*CHANGELOG_OF.values(), "graph")}
     topics = {
         f"{field} topic": layout.topics[name].identity
@@ -25,7 +25,7 @@ def present_pins(cluster: Cluster, layout: ClusterLayout, key: bytes | None) -> 
 
 
 async def check_pins(cluster: Cluster, present: Pins) -> Pins:
-    """Returns what is pinned, unless anything has changed."""
+    """The pins that Kafka holds. Raises if any of `present` differs from them."""
     pinned: dict[str, str] = {}
     async for record in read_to_end(cluster, cluster.topics.pins):
         pinned.setdefault(record.key.decode(), record.value.decode())
@@ -36,22 +36,28 @@ async def check_pins(cluster: Cluster, present: Pins) -> Pins:
 
 
 async def pin(cluster: Cluster, present: Pins) -> Pins:
+    """Write those of `present` that Kafka lacks, and return all that it then holds. Raises on a change."""
     pinned = await check_pins(cluster, present)
-    if new := present.keys() - pinned.keys():
+    unpinned = present.keys() - pinned.keys()
+    if unpinned:
         async with Publisher.open(cluster) as publisher:
             await publisher.deliver(
-                Message(cluster.topics.pins, n.encode(), present[n].encode(), 0) for n in new
+                Message(cluster.topics.pins, name.encode(), present[name].encode(), partition=0)
+                for name in unpinned
             )
         pinned = await check_pins(cluster, present)
     return pinned
 
 
 async def _refuse_orphaned_state(cluster: Cluster) -> None:
+    """Raise if the changelog holds state while the journal is empty, judging by partition 0 of each."""
     names = cluster.topics
     async with reader(cluster) as consumer:
-        state, journal = (TopicPartition(topic, 0) for topic in (names.changelog, names.journal))
-        ends = await consumer.end_offsets([state, journal])
-    if ends[state] > 1 and not ends[journal]:  # its first record is only the stamp
+        changelog = TopicPartition(names.changelog, 0)
+        journal = TopicPartition(names.journal, 0)
+        ends = await consumer.end_offsets([changelog, journal])
+    holds_state = ends[changelog] > 1  # its first record is only the stamp
+    if holds_state and not ends[journal]:
         raise InvalidInput(
             "topic-changed", f"{names.changelog} holds the state of a journal that is gone: delete it too"
         )

@@ -15,20 +15,27 @@ def without_room(operations: Mapping[str, Operation], entries: Sequence[Journall
     Those that the HIS has never spoken of may fill only half the room, so that a device that makes up
     operation ids cannot keep real operations out.
     """
-    new: dict[str, bool] = {}
+    new: dict[str, bool] = {}  # whether the HIS has announced each
     for _, entry in entries:
         if entry.operation_id not in operations and not entry.is_clock:
             new[entry.operation_id] = new.get(entry.operation_id) or bool(entry.facts)
     if not new or len(operations) + len(new) <= limit // 2:
         return set()
-    announced = [
-        bool(op.status.events) for op in operations.values() if op.status.cancelled or not op.status.freed
+    held_announced = [
+        bool(operation.status.events)
+        for operation in operations.values()
+        if operation.status.cancelled or not operation.status.freed
     ]
-    room, unannounced_room = limit - len(announced), limit // 2 - announced.count(False)
+    room = limit - len(held_announced)
+    unannounced_room = limit // 2 - held_announced.count(False)
     refused = set()
-    for name in sorted(new, key=new.__getitem__, reverse=True):
-        if room > 0 and (new[name] or unannounced_room > 0):
-            room, unannounced_room = room - 1, unannounced_room - (not new[name])
+    announced_first = sorted(new, key=new.__getitem__, reverse=True)
+    for operation_id in announced_first:
+        announced = new[operation_id]
+        if room > 0 and (announced or unannounced_room > 0):
+            room -= 1
+            if not announced:
+                unannounced_room -= 1
         else:
-            refused.add(name)
+            refused.add(operation_id)
     return refused

@@ -33,40 +33,62 @@ async def keep_time(
     engine: Engine,
     now: Callable[[], int],
 ) -> None:
-    upstream = dict(takewhile(lambda role: role[0] != "scorer", cluster.topics.read_by().items()))
+    """Write a clock entry for each of the engine's operations that falls due, until cancelled.
 
-    def due(at: int, names: Iterable[str]) -> list[str]:
-        return [name for name in names if engine.clock_due_at(engine.operations[name]) <= at]
+    Each entry waits until the sequencer, the matcher and then this scorer have dealt with all that came
+    before its time.
+    """
+    topics_by_role = cluster.topics.read_by()
+    upstream_roles = list(takewhile(lambda role: role != "scorer", topics_by_role))
+    journal = cluster.topics.journal
+
+    def due(at: int, operation_ids: Iterable[str]) -> list[str]:
+        return [
+            operation_id
+            for operation_id in operation_ids
+            if engine.clock_due_at(engine.operations[operation_id]) <= at
+        ]
 
     async with AsyncExitStack() as stack:
         readers = {
-            role: await stack.enter_async_context(reader(cluster, cluster.group(role))) for role in upstream
+            role: await stack.enter_async_context(reader(cluster, cluster.group(role)))
+            for role in upstream_roles
         }
         for part in cycle(range(_PARTS)):  # a look at every operation at once would hold up scores
             await asyncio.sleep(LOOK_EVERY_S / _PARTS)
-            if not due(at := now(), islice(engine.operations, part, None, _PARTS)):
+            at = now()
+            if not due(at, islice(engine.operations, part, None, _PARTS)):
                 continue
             for role, consumer in readers.items():
-                await _committed_all_so_far(consumer, upstream[role])
-            ends = await _ends(consumer, [cluster.topics.journal])
-            while not (scorer.ready and all(ends[tp] <= done for tp, done in scorer.positions.items())):
-                await asyncio.sleep(_RETRY_S)
-            await publisher.deliver(
-                [
-                    Message(cluster.topics.journal, n.encode(), internal.encode(JournalEntry(n, at)))
-                    for n in due(at, engine.operations)
-                ]
-            )
+                await _wait_until_committed(consumer, topics_by_role[role])
+            journal_ends = await _end_offsets(consumer, [journal])
+            await _wait_until_scored(scorer, journal_ends)
+            clock_entries = [
+                Message(journal, operation_id.encode(), internal.encode(JournalEntry(operation_id, at)))
+                for operation_id in due(at, engine.operations)
+            ]
+            await publisher.deliver(clock_entries)
 
 
-async def _ends(consumer: AIOKafkaConsumer, topics: Collection[str]) -> dict[TopicPartition, int]:
+async def _end_offsets(consumer: AIOKafkaConsumer, topics: Collection[str]) -> dict[TopicPartition, int]:
+    """Where each partition of these topics ends now. It waits out an outage."""
+
     async def ask() -> dict[TopicPartition, int]:
-        return dict(await consumer.end_offsets(await partitions_of(consumer, topics)))
+        partitions = await partitions_of(consumer, topics)
+        return dict(await consumer.end_offsets(partitions))
 
     return await retry_transient(ask)
 
 
-async def _committed_all_so_far(consumer: AIOKafkaConsumer, topics: Collection[str]) -> None:
-    for tp, end in (await _ends(consumer, topics)).items():
+async def _wait_until_committed(consumer: AIOKafkaConsumer, topics: Collection[str]) -> None:
+    """Wait until the consumer's group has committed all that these topics hold now."""
+    ends = await _end_offsets(consumer, topics)
+    for tp, end in ends.items():
         while (await retry_transient(partial(consumer.committed, tp)) or 0) < end:
             await asyncio.sleep(_RETRY_S)
+
+
+async def _wait_until_scored(scorer: Agent, ends: dict[TopicPartition, int]) -> None:
+    """Wait until the scorer is ready, and has reached these offsets in every partition that it has."""
+    while not (scorer.ready and all(ends[tp] <= position for tp, position in scorer.positions.items())):
+        await asyncio.sleep(_RETRY_S)

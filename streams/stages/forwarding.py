@@ -21,21 +21,28 @@ Sourced = tuple[Source, Block]
 def forwarded(
     topic: str, facts: Sequence[Fact], sourced: Sequence[Sourced], now: int, graph_version: int
 ) -> Iterator[Unmatched]:
-    """Facts go first: the more of the chart is known, the fewer samples have to be moved later."""
+    """The records that take these facts and samples to the matcher.
+
+    Facts go first: the more of the chart is known, the fewer samples have to be moved later.
+    """
     parts: list[Fact | Pack] = []
     size = 0
 
     def record() -> Unmatched:
-        packs = tuple(part for part in parts if isinstance(part, Pack))
-        return Unmatched(now, tuple(part for part in parts if isinstance(part, Fact)), packs, graph_version)
+        its_facts = tuple(part for part in parts if isinstance(part, Fact))
+        its_packs = tuple(part for part in parts if isinstance(part, Pack))
+        return Unmatched(now, its_facts, its_packs, graph_version)
 
     groups: list[Sequence[Fact | Pack]] = [facts, *_slices(topic, sourced)]
     for group in groups:
         sizes = [len(msgspec.msgpack.encode(part)) for part in group]
         for i, part in enumerate(group):
-            if parts and size + (sizes[i] if i else sum(sizes)) > MAX_RECORD_BYTES:
+            # A group starts a new record unless all of it fits in this one.
+            needed = sum(sizes) if i == 0 else sizes[i]
+            if parts and size + needed > MAX_RECORD_BYTES:
                 yield record()
-                parts, size = [], 0
+                parts = []
+                size = 0
             parts.append(part)
             size += sizes[i]
     if parts:
@@ -43,11 +50,15 @@ def forwarded(
 
 
 def _slices(topic: str, sourced: Sequence[Sourced]) -> Iterator[list[Pack]]:
-    """Cut by time, not by source, so that two devices on one patient stay in step."""
+    """The samples in slices of about `SLICE_SAMPLES`, oldest first.
+
+    They are cut by time, not by source, so that two devices on one patient stay in step.
+    """
     if not sourced:
         return
     times = np.sort(np.concatenate([block.rows["at"] for _, block in sourced]))
-    for start, end in pairwise([*times[::SLICE_SAMPLES].tolist(), NEVER]):
+    starts = times[::SLICE_SAMPLES].tolist()
+    for start, end in pairwise([*starts, NEVER]):
         yield [
             Pack(source, samples)
             for source, block in sourced

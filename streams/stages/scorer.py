@@ -36,8 +36,10 @@ SAVE_ALL_IN_S = 30.0
 SAVE_WHEN_IDLE_S = 2.0
 SAVES_AT_ONCE = 500
 RESTORES_PER_TURN = 20
-STEPS_PER_TURN, TURN_S = 1_000, 0.2
+STEPS_PER_TURN = 1_000
 """A fetch can call for far more, and folding it whole would take gigabytes and hold up heartbeats."""
+TURN_S = 0.2
+"""Planning also stops after this long, however few steps it has."""
 
 _GONE = b""
 """The state of an operation that the engine does not hold. It is deleted only once its entries are committed,
@@ -53,37 +55,58 @@ class _Unsaved(NamedTuple):
 
 
 class Scorer:
+    """The stage that folds the journal through the engine, and publishes what comes out.
+
+    An entry is finished only once its operation has a snapshot, so a successor scores again from the oldest
+    entry that has none.
+    """
+
     role = "scorer"
 
     def __init__(
         self, cluster: Cluster, publisher: Publisher, graph: GraphFollower, engine: Engine, max_open: int
     ) -> None:
-        self._cluster, self._publisher, self._graph, self.engine = cluster, publisher, graph, engine
-        self._names, self._max_open = cluster.topics, max_open
+        self._cluster = cluster
+        self._publisher = publisher
+        self._graph = graph
+        self.engine = engine
+        self._names = cluster.topics
+        self._max_open = max_open
         self.topics: Collection[str] = self._names.read_by()[self.role]
         self.changelog = Changelog(cluster, self._names.changelog, publisher)
         self.agent = Agent(cluster, self, publisher)
-        self._unsaved: dict[str, _Unsaved] = {}  # oldest first
+        self._unsaved: dict[str, _Unsaved] = {}
+        """The operations that have entries since their last snapshot, oldest first."""
         self._unsent: dict[str, list[bytes]] = {}
+        """Each operation's encoded alerts that have yet to be published."""
         self._gone: dict[str, Snapshot] = {}
-        self._reached: dict[TopicPartition, int] = {}
-        self._busy_at_s = self._looked_at_s = 0.0
+        """The `_GONE` snapshots that are still on the changelog."""
+        self._last_offsets: dict[TopicPartition, int] = {}
+        self._busy_at_s = 0.0
+        self._looked_at_s = 0.0
 
     async def assigned(self, partitions: Collection[TopicPartition]) -> None:
-        self.engine.operations, self._unsaved, self._unsent = {}, {}, {}
+        """Restore these partitions' operations, first publishing any alerts that their snapshots hold."""
+        self.engine.operations = {}
+        self._unsaved = {}
+        self._unsent = {}
         snapshots = await self.changelog.recover([tp.partition for tp in partitions])
-        self._gone = {s.name: s._replace(unsent=()) for s in snapshots if s.state == _GONE}
-        await self._send_alerts((s.name, s.unsent) for s in snapshots)
-        await self.changelog.save(s._replace(unsent=()) for s in snapshots if s.unsent)
+        self._gone = {
+            snapshot.name: snapshot._replace(unsent=()) for snapshot in snapshots if snapshot.state == _GONE
+        }
+        await self._send_alerts((snapshot.name, snapshot.unsent) for snapshot in snapshots)
+        await self.changelog.save(snapshot._replace(unsent=()) for snapshot in snapshots if snapshot.unsent)
         operations: dict[str, Operation] = {}
-        async for piece in yielding_chunks(snapshots, RESTORES_PER_TURN):
-            operations |= {s.name: Operation.restore(s.state) for s in piece if s.state}
-        await self._graph.wait_for_version(
-            max((op.status.graph_version or 0 for op in operations.values()), default=0)
-        )
+        async for chunk in yielding_chunks(snapshots, RESTORES_PER_TURN):
+            for snapshot in chunk:
+                if snapshot.state:
+                    operations[snapshot.name] = Operation.restore(snapshot.state)
+        versions = (operation.status.graph_version or 0 for operation in operations.values())
+        await self._graph.wait_for_version(max(versions, default=0))
         self.engine.operations = operations
 
     async def flaw_in_rebuilding(self) -> str | None:
+        """Why a rebuild would differ, if the audit topic shows any setup other than the present one."""
         prefix = wire.SINGLE_OBJECT.header(SetupEvent)
         setups = {
             wire.decode(record.value, SetupEvent).setup
@@ -95,72 +118,101 @@ class Scorer:
         return None
 
     async def handle(self, arrived: dict[TopicPartition, Arrived]) -> None:
+        """Score a poll's entries, publish their alerts, and save the snapshots that are due."""
         now_s = time.monotonic()
-        read = [
-            entry
-            for tp, (records, _) in arrived.items()
-            for r in records
-            if (entry := self._read(tp, r, now_s))
-        ]
-        if read:
-            await self._score(read)
+        entries = []
+        for tp, (records, _) in arrived.items():
+            for record in records:
+                entry = self._read(tp, record, now_s)
+                if entry:
+                    entries.append(entry)
+        if entries:
+            admitted = await self._admit(entries)
+            await self._score(admitted)
             self._busy_at_s = time.monotonic()
         if self._unsent:
-            await self.changelog.save(self._snapshots(self._unsent))
-            if await self.agent.still_owner():  # so any later owner will find these snapshots
-                await self._send_alerts(self._unsent.items())
-                self._unsent = {}
-        if not read and now_s - self._busy_at_s > SAVE_WHEN_IDLE_S:
+            await self._save_and_send_alerts()
+        if not entries and now_s - self._busy_at_s > SAVE_WHEN_IDLE_S:
             await self.flush()
         await self._save_overdue(now_s)
-        await self._forget()
+        await self._delete_gone()
 
     async def flush(self) -> None:
-        while names := list(islice((n for n in self._unsaved if n not in self._unsent), SAVES_AT_ONCE)):
-            await self._save(names)
+        """Save every unsaved operation, except those whose alerts have yet to be published."""
+        while True:
+            savable = (operation_id for operation_id in self._unsaved if operation_id not in self._unsent)
+            operation_ids = list(islice(savable, SAVES_AT_ONCE))
+            if not operation_ids:
+                return
+            await self._save(operation_ids)
 
     def unfinished(self) -> dict[TopicPartition, int]:
+        """The offset of each partition's oldest entry that is in no snapshot."""
         return {first.partition: first.offset for first in reversed(self._unsaved.values())}
 
     def full(self) -> Collection[TopicPartition]:
         return ()
 
     def _read(self, tp: TopicPartition, record: ConsumerRecord, now_s: float) -> Journalled | None:
-        self._reached[tp] = record.offset
-        if (entry := read_own(record, JournalEntry, internal.decode)) is None:
+        """The record's entry, with its operation noted as unsaved.
+
+        It is None for a record that periop did not write, or that a `_GONE` snapshot already covers.
+        """
+        self._last_offsets[tp] = record.offset
+        entry = read_own(record, JournalEntry, internal.decode)
+        if entry is None:
             return None
-        name = entry.operation_id
-        if name in self._gone and record.offset <= self._gone[name].offset:
+        operation_id = entry.operation_id
+        if operation_id in self._gone and record.offset <= self._gone[operation_id].offset:
             return None
-        if name not in self._unsaved:
-            self._unsaved[name] = _Unsaved(tp, record.offset, now_s)
+        if operation_id not in self._unsaved:
+            self._unsaved[operation_id] = _Unsaved(tp, record.offset, now_s)
         return Journalled(record.offset, entry)
 
-    async def _score(self, entries: Sequence[Journalled]) -> None:
-        if refused := without_room(self.engine.operations, entries, self._max_open):
-            cause = f"no room for another open operation under --max-open-operations {self._max_open}"
-            await self._publisher.deliver(
-                self.agent.dead_letter(
-                    self._unsaved[name].partition, offset, "too-many-operations", cause, name.encode()
-                )
-                for offset, entry in entries
-                if (name := entry.operation_id) in refused
+    async def _admit(self, entries: Sequence[Journalled]) -> Sequence[Journalled]:
+        """The entries whose operations there is room for. Each of the rest gets a dead letter."""
+        refused = without_room(self.engine.operations, entries, self._max_open)
+        if not refused:
+            return entries
+        cause = f"no room for another open operation under --max-open-operations {self._max_open}"
+        await self._publisher.deliver(
+            self.agent.dead_letter(
+                tp=self._unsaved[entry.operation_id].partition,
+                offset=offset,
+                reason="too-many-operations",
+                message=cause,
+                key=entry.operation_id.encode(),
             )
-            await self._save(refused)  # so that a successor with more room still skips these entries
-            entries = [journalled for journalled in entries if journalled.entry.operation_id not in refused]
-        await self._graph.wait_for_version(max((entry.graph_version for _, entry in entries), default=0))
-        first, plan, began_s = 0, list[Planned](), time.monotonic()
+            for offset, entry in entries
+            if entry.operation_id in refused
+        )
+        await self._save(refused)  # so that a successor with more room still skips these entries
+        return [journalled for journalled in entries if journalled.entry.operation_id not in refused]
+
+    async def _score(self, entries: Sequence[Journalled]) -> None:
+        """Fold the entries through the engine, in turns short enough to let other tasks run between."""
+        graph_version = max((entry.graph_version for _, entry in entries), default=0)
+        await self._graph.wait_for_version(graph_version)
+        first = 0
+        plan: list[Planned] = []
+        began_s = time.monotonic()
         for end, entry in enumerate(entries, 1):
             plan += self.engine.plan((entry,))
-            if end == len(entries) or len(plan) >= STEPS_PER_TURN or time.monotonic() - began_s > TURN_S:
+            is_last = end == len(entries)
+            if is_last or len(plan) >= STEPS_PER_TURN or time.monotonic() - began_s > TURN_S:
                 await self._carry_out(plan, entries[first:end])
-                if end < len(entries):
+                if not is_last:
                     await asyncio.sleep(0)
-                first, plan, began_s = end, [], time.monotonic()
+                first = end
+                plan = []
+                began_s = time.monotonic()
 
     async def _carry_out(self, plan: list[Planned], entries: Sequence[Journalled]) -> None:
+        """Run a plan and publish its outputs, but keep its alerts until they have been saved."""
         outputs = list(self.engine.carry_out(plan))
-        await self._publisher.deliver(self._message(o) for o in outputs if not isinstance(o, AlertEvent))
+        await self._publisher.deliver(
+            self._message(output) for output in outputs if not isinstance(output, AlertEvent)
+        )
         for output in outputs:
             if isinstance(output, AlertEvent):
                 encoded = wire.encode(output, self._cluster.framing)
@@ -174,47 +226,78 @@ class Scorer:
         framing = wire.SINGLE_OBJECT if topic == self._names.audit else self._cluster.framing
         return Message(topic, output.operation_id.encode(), wire.encode(output, framing))
 
+    async def _save_and_send_alerts(self) -> None:
+        """Save the unsent alerts in their operations' snapshots, then publish them if we are still owner."""
+        await self.changelog.save(self._snapshots(self._unsent))
+        if await self.agent.still_owner():  # so any later owner will find these snapshots
+            await self._send_alerts(self._unsent.items())
+            self._unsent = {}
+
     async def _send_alerts(self, unsent: Iterable[tuple[str, Sequence[bytes]]]) -> None:
         await self._publisher.deliver(
-            Message(self._names.alerts, name.encode(), alert) for name, alerts in unsent for alert in alerts
+            Message(self._names.alerts, operation_id.encode(), alert)
+            for operation_id, alerts in unsent
+            for alert in alerts
         )
 
     async def _save_overdue(self, now_s: float) -> None:
-        """A few at a time, because operations that a worker took over together fall due together."""
+        """Save some of the operations that have gone unsaved for longer than `SAVE_AFTER_S`.
+
+        It takes a few at a time, because operations that a worker took over together fall due together.
+        """
         held = max(len(self._unsaved), len(self.engine.operations))
-        if (quota := held * (now_s - self._looked_at_s) / SAVE_ALL_IN_S) >= 1:
-            self._looked_at_s = now_s
-            overdue = takewhile(
-                lambda name: now_s - self._unsaved[name].since_s > SAVE_AFTER_S, self._unsaved
-            )
-            await self._save(list(islice(overdue, min(ceil(quota), SAVES_AT_ONCE))))
+        quota = held * (now_s - self._looked_at_s) / SAVE_ALL_IN_S
+        if quota < 1:
+            return
+        self._looked_at_s = now_s
 
-    async def _save(self, names: Collection[str]) -> None:
-        if names := [name for name in names if name not in self._unsent]:
-            await self.changelog.save(self._snapshots(names))
-            for name in names:
-                del self._unsaved[name]
+        def is_overdue(operation_id: str) -> bool:
+            return now_s - self._unsaved[operation_id].since_s > SAVE_AFTER_S
 
-    def _snapshots(self, names: Iterable[str]) -> Iterable[Snapshot]:
-        for name in names:
-            tp, unsent = self._unsaved[name].partition, tuple(self._unsent.get(name, ()))
-            if operation := self.engine.operations.get(name):
-                self._gone.pop(name, None)
-                yield Snapshot(name, tp.partition, operation.status.offset, operation.snapshot(), unsent)
+        overdue = takewhile(is_overdue, self._unsaved)
+        count = min(ceil(quota), SAVES_AT_ONCE)
+        await self._save(list(islice(overdue, count)))
+
+    async def _save(self, operation_ids: Collection[str]) -> None:
+        """Save these operations so that their entries can commit, except any that have unsent alerts."""
+        savable = [operation_id for operation_id in operation_ids if operation_id not in self._unsent]
+        if savable:
+            await self.changelog.save(self._snapshots(savable))
+            for operation_id in savable:
+                del self._unsaved[operation_id]
+
+    def _snapshots(self, operation_ids: Iterable[str]) -> Iterable[Snapshot]:
+        """A snapshot of each operation. One that the engine does not hold is noted as gone."""
+        for operation_id in operation_ids:
+            tp = self._unsaved[operation_id].partition
+            unsent = tuple(self._unsent.get(operation_id, ()))
+            operation = self.engine.operations.get(operation_id)
+            if operation:
+                self._gone.pop(operation_id, None)
+                yield Snapshot(
+                    operation_id, tp.partition, operation.status.offset, operation.snapshot(), unsent
+                )
             else:
-                self._gone[name] = Snapshot(name, tp.partition, self._reached[tp], _GONE, unsent)
-                yield self._gone[name]
+                gone = Snapshot(operation_id, tp.partition, self._last_offsets[tp], _GONE, unsent)
+                self._gone[operation_id] = gone
+                yield gone
 
-    async def _forget(self) -> None:
+    async def _delete_gone(self) -> None:
+        """Delete the `_GONE` snapshots whose entries have all been committed."""
         committed = {tp.partition: offset for tp, offset in self.agent.committed.items()}
-        if passed := [name for name, gone in self._gone.items() if gone.offset < committed[gone.partition]]:
-            await self.changelog.save(self._gone.pop(name)._replace(state=None) for name in passed)
+        passed = [gone for gone in self._gone.values() if gone.offset < committed[gone.partition]]
+        for gone in passed:
+            del self._gone[gone.name]
+        if passed:
+            await self.changelog.save(gone._replace(state=None) for gone in passed)
 
 
 def _measure(entries: Sequence[Journalled], outputs: Sequence[Output]) -> None:
+    """Count the alerts and the unused inputs, and time each risk event from the input that caused it."""
     if not outputs:
         return
-    now_s, causes = time.time(), {(entry.operation_id, offset): entry for offset, entry in entries}
+    now_s = time.time()
+    causes = {(entry.operation_id, offset): entry for offset, entry in entries}
     for output in outputs:
         if isinstance(output, RiskEvent):
             cause = causes[output.operation_id, output.journal_offset]

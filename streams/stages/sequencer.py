@@ -29,7 +29,7 @@ from .intake import FactRun, Objects, Run, VitalsRun, read_facts, read_vitals
 from .merge import Merge
 
 RECORDS_PER_TURN = 4_096
-"""They also stay in the processor's cache from one pass over them to the next."""
+"""How many are decoded before other tasks run. So few also stay in the processor's cache between passes."""
 
 
 class _Stall(NamedTuple):
@@ -41,6 +41,11 @@ class _Stall(NamedTuple):
 
 
 class Sequencer:
+    """The stage that turns the two input topics into one sequence of journal entries for each operation.
+
+    It saves no state. A record is finished once Kafka has its entry, its forwarded copy or its dead letter.
+    """
+
     role = "sequencer"
 
     def __init__(
@@ -48,54 +53,76 @@ class Sequencer:
     ) -> None:
         self._names = cluster.topics
         self.topics: Collection[str] = self._names.read_by()[self.role]
-        self._framing, self._publisher, self._graph, self._key, self._now = (
-            cluster.framing, publisher, graph, key, now,
-        )  # fmt: skip
+        self._framing = cluster.framing
+        self._publisher = publisher
+        self._graph = graph
+        self._key = key
+        self._now = now
         self._merge = Merge((), 0)
         self._stalled: dict[TopicPartition, _Stall] = {}
 
     async def assigned(self, partitions: Collection[TopicPartition]) -> None:
         for stall in self._stalled.values():
             stall.learning.cancel()
-        self._merge, self._stalled = Merge(partitions, time.monotonic()), {}
+        self._merge = Merge(partitions, time.monotonic())
+        self._stalled = {}
 
     async def handle(self, arrived: dict[TopicPartition, Arrived]) -> None:
-        now, now_s = self._now(), time.monotonic()
-        messages: list[Message] = []
+        """Decode and check a poll, add it to the merge, and publish whatever the merge releases."""
+        now = self._now()
+        now_s = time.monotonic()
+        dead_letters: list[Message] = []
 
         def refuse(record: ConsumerRecord, fault: InvalidInput) -> None:
-            source = record.topic, record.partition, record.offset
-            letter = DeadLetter(*source, now, fault.reason, fault.message, record.key, record.value)
+            # The arguments are positional because a faulty feed brings every record here.
+            letter = DeadLetter(
+                record.topic, record.partition, record.offset, now,
+                fault.reason, fault.message, record.key, record.value,
+            )  # fmt: skip
             headers = [*record.headers, *letter.headers()]
-            messages.append(Message(self._names.dead_letters, record.key, record.value, headers=headers))
+            dead_letters.append(Message(self._names.dead_letters, record.key, record.value, headers=headers))
 
-        readable: dict[str, list[ConsumerRecord]] = defaultdict(list)  # together: live, each has only a few
-        for tp in sorted(arrived):
-            readable[tp.topic] += (records := self._readable(tp, arrived[tp].records))
-            behind = arrived[tp].behind or tp in self._stalled
-            self._merge.polled(tp, delivered=bool(records), behind=behind, now_s=now_s)
-        for topic, records in readable.items():
+        for topic, records in self._readable_by_topic(arrived, now_s).items():
             read = read_vitals if topic == self._names.vitals else read_facts
-            async for piece in yielding_chunks(records, RECORDS_PER_TURN):
-                run = read(piece, self._framing, now, self._key, refuse)
-                for partition in range(piece[0].partition, piece[-1].partition + 1):
-                    if part := run.of_partition(partition):
+            async for chunk in yielding_chunks(records, RECORDS_PER_TURN):
+                run = read(chunk, self._framing, now, self._key, refuse)
+                for partition in range(chunk[0].partition, chunk[-1].partition + 1):
+                    part = run.of_partition(partition)
+                    if part:
                         self._merge.add(TopicPartition(topic, partition), part)
-        await self._publisher.deliver(chain(messages, self._messages(self._merge.release(now_s), now)))
+        released = self._merge.release(now_s)
+        await self._publisher.deliver(chain(dead_letters, self._messages(released, now)))
 
     async def flush(self) -> None:
-        """What is still waiting to be merged is read again by the next owner."""
+        """Do nothing: what is still waiting to be merged is read again by the next owner."""
 
     def unfinished(self) -> dict[TopicPartition, int]:
-        return {
-            tp: stall.records[0].offset for tp, stall in self._stalled.items()
-        } | self._merge.waiting_from()
+        """The offset of each partition's first record that waits for the merge or for its schema."""
+        stalled_from = {tp: stall.records[0].offset for tp, stall in self._stalled.items()}
+        return stalled_from | self._merge.waiting_from()
 
     def full(self) -> Collection[TopicPartition]:
         return [*self._merge.full(), *self._stalled]
 
+    def _readable_by_topic(
+        self, arrived: dict[TopicPartition, Arrived], now_s: float
+    ) -> dict[str, list[ConsumerRecord]]:
+        """Each topic's records that can be decoded now. The merge is told how each partition stands.
+
+        A topic's partitions are decoded together because, live, each has only a few records.
+        """
+        readable: dict[str, list[ConsumerRecord]] = defaultdict(list)
+        for tp in sorted(arrived):
+            records = self._readable(tp, arrived[tp].records)
+            readable[tp.topic] += records
+            behind = arrived[tp].behind or tp in self._stalled
+            self._merge.polled(tp, delivered=bool(records), behind=behind, now_s=now_s)
+        return readable
+
     def _readable(self, tp: TopicPartition, records: list[ConsumerRecord]) -> list[ConsumerRecord]:
-        if stall := self._stalled.get(tp):
+        """The partition's records that can be decoded now, in order. An unknown schema stalls it."""
+        stall = self._stalled.get(tp)
+        if stall:
             if not stall.learning.done():
                 stall.later.extend(records)
                 return []
@@ -109,10 +136,13 @@ class Sequencer:
         return []
 
     def _messages(self, runs: Sequence[Run], now: int) -> Iterator[Message]:
+        """The journal entries of these runs, and then the records that go on to matching."""
         arrived = chain.from_iterable(run.facts for run in runs if isinstance(run, FactRun))
         facts = sorted(arrived, key=lambda fact: fact.event.known_at)
-        named, sourced = {}, []
-        for owner, packs in by_owner(self._names.vitals, [r for r in runs if isinstance(r, VitalsRun)]):
+        vitals = [run for run in runs if isinstance(run, VitalsRun)]
+        named = {}
+        sourced = []
+        for owner, packs in by_owner(self._names.vitals, vitals):
             if isinstance(owner, str):
                 named[owner] = packs
             else:
@@ -121,20 +151,23 @@ class Sequencer:
             yield Message(self._names.journal, entry.operation_id.encode(), internal.encode(entry))
         # Matching sees every fact: any of them may identify a patient, or be corrected without its operation.
         for record in forwarded(self._names.vitals, facts, sourced, now, self._graph.version):
-            yield Message(self._names.unmatched, None, internal.encode(record), 0)
+            yield Message(self._names.unmatched, None, internal.encode(record), partition=0)
 
     def _entries(
         self, samples: dict[str, list[Samples]], arrived: Sequence[Fact], now: int
     ) -> Iterator[JournalEntry]:
+        """Each operation's samples and facts as journal entries. Its facts go among its last pack."""
         facts: dict[str, list[Fact]] = defaultdict(list)
         for fact in arrived:
             if fact.event.operation_id is not None:
                 facts[fact.event.operation_id].append(fact)
-        version, no_samples = self._graph.version, [Samples(self._names.vitals, 0, 0, b"")]
+        version = self._graph.version
+        no_samples = [Samples(self._names.vitals, 0, 0, b"")]
         for operation_id in samples | facts:
             packs = samples.get(operation_id, no_samples)
             for pack in packs:
-                for part in interleave(pack, facts.get(operation_id, ()) if pack is packs[-1] else ()):
+                pack_facts = facts.get(operation_id, ()) if pack is packs[-1] else ()
+                for part in interleave(pack, pack_facts):
                     if isinstance(part, Samples):
                         yield JournalEntry(operation_id, now, part, (), version)
                     else:
@@ -146,28 +179,38 @@ def by_owner(topic: str, runs: Sequence[VitalsRun]) -> Iterator[tuple[str | Sour
     if not runs:
         return
     run = VitalsRun.joined(runs)
-    rows, others, ids = run.rows, run.others, run.operation_ids.tolist()
-    numbers = {operation_id: number for number, operation_id in enumerate(dict.fromkeys(ids))}
-    owners = np.fromiter(map(numbers.__getitem__, ids), np.intp, len(ids))
-    order = np.lexsort([rows["at"], owners])
-    rows, others = rows.take(order), others[order]
-    counts = np.bincount(owners)
+    # Number the owners as they first appear, then sort by owner and time.
+    owners = run.operation_ids.tolist()
+    number_of = {owner: number for number, owner in enumerate(dict.fromkeys(owners))}
+    numbers = np.fromiter(map(number_of.__getitem__, owners), np.intp, len(owners))
+    order = np.lexsort([run.rows["at"], numbers])
+    rows = run.rows.take(order)
+    others = run.others[order]
+
+    # Each owner now has one stretch of rows. These have one item for each.
+    counts = np.bincount(numbers)
     ends = counts.cumsum()
-    starts, packed, size = ends - counts, rows.tobytes(), rows.itemsize
-    columns = (
-        starts,
-        ends,
-        rows["at"][starts],
-        rows["at"][ends - 1],
-        np.logical_or.reduceat(others.astype(bool), starts),
+    starts = ends - counts
+    first_times = rows["at"][starts]
+    last_times = rows["at"][ends - 1]
+    with_extra_channels = np.logical_or.reduceat(others.astype(bool), starts)
+    stretches = zip(
+        number_of,
+        starts.tolist(),
+        ends.tolist(),
+        first_times.tolist(),
+        last_times.tolist(),
+        with_extra_channels.tolist(),
+        strict=True,
     )
-    for owner, start, end, first_at, last_at, wide in zip(
-        numbers, *(c.tolist() for c in columns), strict=True
-    ):
-        if wide:
+
+    packed = rows.tobytes()
+    row_bytes = rows.itemsize
+    for owner, start, end, first_at, last_at, has_extra_channels in stretches:
+        if has_extra_channels:
             yield owner, list(_widened(topic, rows[start:end], others[start:end]))
         else:
-            yield owner, [Samples(topic, first_at, last_at, packed[start * size : end * size])]
+            yield owner, [Samples(topic, first_at, last_at, packed[start * row_bytes : end * row_bytes])]
 
 
 def _widened(topic: str, rows: Rows, others: Objects) -> Iterator[Samples]:

@@ -77,11 +77,13 @@ class _Client(driver.AIOKafkaConsumerThread):
     async def _fetch_records(
         self, consumer: AIOKafkaConsumer, active_partitions: Any, *_: Any, **__: Any
     ) -> Any:
+        """Poll the partitions that are not paused, and give Faust the whole poll as one carrier record."""
         consumer._coordinator.check_errors()  # or a worker that can never rejoin its group lives on
         before = _states(consumer)
         consumer.resume(*before)
         starts = {tp: state._position for tp, state in before.items()}
-        if wanted := active_partitions - cast(App, self.app).paused:
+        wanted = active_partitions - cast(App, self.app).paused
+        if wanted:
             fetched = await super()._fetch_records(consumer, wanted, timeout=POLL_TIMEOUT_S)
         else:
             fetched = await asyncio.sleep(POLL_TIMEOUT_S, {})
@@ -89,40 +91,60 @@ class _Client(driver.AIOKafkaConsumerThread):
             consumer.pause(*_states(consumer))
         poll = {
             tp: Fetch(
-                fetched.get(tp, []),
-                starts[tp] if before.get(tp) is state else None,
-                state._position,
-                state.lso,
+                records=fetched.get(tp, []),
+                start=starts[tp] if before.get(tp) is state else None,
+                end=state._position,
+                highwater=state.lso,
             )
             for tp, state in _states(consumer).items()
         }
         for tp in list(active_partitions):
-            carrier = {"key": None, "headers": (), "timestamp": 0, "timestamp_type": 0, "checksum": None}
-            sizes = {"serialized_key_size": 0, "serialized_value_size": 0}
-            place = {"topic": tp.topic, "partition": tp.partition, "offset": _CARRIER_OFFSET}
             if tp in poll:
-                return {tp: [SimpleNamespace(value=poll, **place, **carrier, **sizes)]}
+                return {tp: [_carrier(tp, poll)]}
         return {}
 
     def verify_event_path(self, now: float, tp: Any) -> None:
-        """Faust's stall warnings assume that Faust does the committing."""
+        """Do nothing: Faust's stall warnings assume that Faust does the committing."""
 
     def close(self) -> None:
-        """Faust would close the client from the wrong loop, before it could leave its group."""
+        """Do nothing: Faust would close the client from the wrong loop, before it could leave its group."""
+
+
+def _carrier(tp: TopicPartition, poll: Poll) -> SimpleNamespace:
+    """A made-up record whose value is a whole poll, which Faust passes on as it would any other."""
+    return SimpleNamespace(
+        value=poll,
+        topic=tp.topic,
+        partition=tp.partition,
+        offset=_CARRIER_OFFSET,
+        key=None,
+        headers=(),
+        timestamp=0,
+        timestamp_type=0,
+        checksum=None,
+        serialized_key_size=0,
+        serialized_value_size=0,
+    )
 
 
 def _states(consumer: AIOKafkaConsumer) -> dict[TopicPartition, Any]:
+    """aiokafka's own state, position included, for each partition that is assigned now."""
     subscription = consumer._subscription.subscription
     assignment = subscription and subscription.assignment
     return {tp: assignment.state_value(tp) for tp in assignment.tps} if assignment else {}
 
 
 class _Consumer(driver.Consumer):
+    """Faust's consumer, built on `_Client` and paced by the agent."""
+
     def _new_consumer_thread(self) -> _Client:
         return _Client(self, loop=self.loop, thread_loop=self.loop, beacon=self.beacon)
 
     async def _getmany(self, active_partitions: Any, timeout: float) -> Any:
-        """Small polls would queue up behind a busy agent. Fetched when it is ready, they are one."""
+        """Fetch the next poll once the agent is done with the last, or after `FETCH_AHEAD_AFTER_S`.
+
+        Small polls would queue up behind a busy agent. Fetched when it is ready, they are one.
+        """
         app = cast(App, self.app)
         if app.in_hand is not None:
             with suppress(TimeoutError):
@@ -134,17 +156,21 @@ class _Consumer(driver.Consumer):
         return carriers
 
     def on_buffer_full(self, tp: Any) -> None:
-        """Faust would stop draining the one partition that carried the poll, and so stall them all."""
+        """Do nothing: Faust would stop draining the partition that carried the poll, and stall them all."""
 
 
 class _WholePolls(faust.Schema):  # type: ignore[type-arg]
+    """A schema that leaves a carrier's value, the poll, as it is."""
+
     def loads_value(self, app: Any, message: Any, **_: Any) -> Any:
         return message.value
 
 
 class _NoTables(TableManager):
+    """A table manager for an app that has no tables."""
+
     async def on_start(self) -> None:
-        """Faust would wait a second for tables to be declared."""
+        """Start at once, where Faust would wait a second for tables to be declared."""
         await self._update_channels()
         await self.recovery.start()
 
@@ -177,22 +203,28 @@ class App(faust.App):
         self.transport.Consumer = _Consumer  # type: ignore[misc]
 
     def _create_directories(self) -> None:
-        """There is nothing to store."""
+        """Do nothing: there is nothing to store."""
 
     def polls(self, topics: Collection[str]) -> faust.TopicT:
+        """A Faust channel over these topics, each of whose items is a whole `Poll`."""
         return self.topic(*topics, schema=_WholePolls(), acks=False)
 
     def done_with(self, poll: Poll) -> None:
+        """Say that the agent has handled this poll. If it is the latest, the next is fetched at once."""
         if poll is self.in_hand:
             self.ready_for_more.set()
 
     async def kafka(self, method: str, *arguments: Any) -> Any:
-        """Call the aiokafka consumer."""
+        """Call a method of the aiokafka consumer by name, and return its result."""
         thread = cast(_Consumer, self.consumer)._thread
-        return await thread.call_thread(getattr(cast(_Client, thread)._ensure_consumer(), method), *arguments)
+        consumer = cast(_Client, thread)._ensure_consumer()
+        return await thread.call_thread(getattr(consumer, method), *arguments)
 
     async def commit_offsets(self, offsets: Mapping[TopicPartition, int]) -> bool:
-        """False if the group has moved on. The next owner then repeats the work, which is safe."""
+        """Commit these offsets for the group, and say whether that worked.
+
+        It is False if the group has moved on. The next owner then repeats the work, which is safe.
+        """
         try:
             await self.kafka("commit", dict(offsets))
         except KafkaError as error:

@@ -26,40 +26,49 @@ class _LightRecord(msgspec.Struct, gc=False):
 
 
 class _FetchResult(fetcher.FetchResult):  # type: ignore[misc]
-    """aiokafka passes each record through four Python calls. A fetch with nothing to skip needs none."""
+    """One partition's fetch, turned into records a batch at a time.
+
+    aiokafka passes each record through four Python calls. A fetch with nothing to skip needs none.
+    """
 
     _partition_records: Any
 
     def getall(self, max_records: int | None = None) -> list[ConsumerRecord]:
-        tp, source = self._topic_partition, self._partition_records
-        if (
-            max_records
-            or not (source and self.check_assignment(tp))
-            or getgeneratorstate(source._records_iterator) != GEN_CREATED
-            or source._aborted_transactions
-            or source._key_deserializer
-            or source._value_deserializer
-        ):
+        if max_records or not self._can_drain_whole():
             return list(super().getall(max_records))
-        (topic, partition), records = tp, []
+        topic, partition = self._topic_partition
+        source = self._partition_records
+        records = []
         while batch := source._records.next_batch():
             if not batch.validate_crc():
                 raise CorruptRecordException(f"a batch in {topic} partition {partition} fails its checksum")
-            first, kind = source.next_fetch_offset, batch.timestamp_type
+            first = source.next_fetch_offset
+            timestamp_type = batch.timestamp_type
             if not batch.is_control_batch:
+                # This runs for every record, so each attribute is read once and the arguments are positional.
                 records += [
                     _LightRecord(
-                        topic, partition, offset, r.timestamp, kind, key := r.key, value := r.value, None,
+                        topic, partition, offset, record.timestamp, timestamp_type,
+                        key := record.key, value := record.value, None,
                         -1 if key is None else len(key), -1 if value is None else len(value),
-                        tuple(r.headers),
+                        tuple(record.headers),
                     )
-                    for r in batch
-                    if (offset := r.offset) >= first
+                    for record in batch
+                    if (offset := record.offset) >= first
                 ]  # fmt: skip
             source.next_fetch_offset = batch.next_offset
         self._update_position()
         self._partition_records = None
         return records
+
+    def _can_drain_whole(self) -> bool:
+        """Whether the fetch is still wanted and unread, with nothing to skip and nothing to deserialise."""
+        source = self._partition_records
+        if not (source and self.check_assignment(self._topic_partition)):
+            return False
+        unread = getgeneratorstate(source._records_iterator) == GEN_CREATED
+        deserialises = source._key_deserializer or source._value_deserializer
+        return unread and not source._aborted_transactions and not deserialises
 
 
 def install_fast_fetching() -> None:

@@ -22,7 +22,9 @@ from aiokafka.protocol.types import (
     TaggedFields,
 )
 
-_TEXT, _NODES, _TAGS = CompactString("utf-8"), CompactArray(Int32), ("tags", TaggedFields)
+_TEXT = CompactString("utf-8")
+_NODES = CompactArray(Int32)
+_TAGS = ("tags", TaggedFields)
 _ID = ("id_high", Int64), ("id_low", Int64)
 _BROKER = ("node", Int32), ("host", _TEXT), ("port", Int32), ("rack", _TEXT), _TAGS
 _PARTITION = (
@@ -36,7 +38,10 @@ _TOPIC = (
 
 
 class _Response(Response):  # type: ignore[misc]
-    API_KEY, API_VERSION = 3, 10
+    """Version 10 of Kafka's metadata response."""
+
+    API_KEY = 3
+    API_VERSION = 10
     SCHEMA = Schema(
         ("throttle", Int32), ("brokers", CompactArray(*_BROKER)), ("cluster", _TEXT), ("controller", Int32),
         ("topics", CompactArray(*_TOPIC)), ("operations", Int32), _TAGS,
@@ -44,7 +49,12 @@ class _Response(Response):  # type: ignore[misc]
 
 
 class _Struct(RequestStruct):  # type: ignore[misc]
-    API_KEY, API_VERSION, RESPONSE_TYPE, FLEXIBLE_VERSION = 3, 10, _Response, True
+    """Version 10 of Kafka's metadata request, as it goes on the wire."""
+
+    API_KEY = 3
+    API_VERSION = 10
+    RESPONSE_TYPE = _Response
+    FLEXIBLE_VERSION = True
     SCHEMA = Schema(
         ("topics", CompactArray(*_ID, ("name", _TEXT), _TAGS)),
         ("create", Boolean), ("cluster_operations", Boolean), ("topic_operations", Boolean), _TAGS,
@@ -52,6 +62,8 @@ class _Struct(RequestStruct):  # type: ignore[misc]
 
 
 class _Request(Request[_Struct]):  # type: ignore[misc]
+    """A request for these topics' metadata, which creates none that are missing."""
+
     API_KEY = 3
 
     def __init__(self, topics: Collection[str]) -> None:
@@ -62,18 +74,24 @@ class _Request(Request[_Struct]):  # type: ignore[misc]
 
 
 class TopicLayout(NamedTuple):
+    """A topic's id, and how it is partitioned and replicated."""
+
     id: str
     partitions: int
     replicas: int
     in_sync: int
-    """In its worst partition; 0 if one has no leader."""
+    """The replicas in sync in its worst partition, or 0 if one has no leader."""
 
     @property
     def identity(self) -> str:
-        return f"topic id {self.id} with {self.partitions} partition{'s' * (self.partitions > 1)}"
+        """The id and the number of partitions, in words. It is what the pins hold for a topic."""
+        noun = "partitions" if self.partitions > 1 else "partition"
+        return f"topic id {self.id} with {self.partitions} {noun}"
 
 
 class ClusterLayout(NamedTuple):
+    """A broker's answer about some topics: those that it describes, and those that it refuses to."""
+
     brokers: int
     topics: dict[str, TopicLayout]
     """Those that exist and that this login may see."""
@@ -93,18 +111,29 @@ async def partitions_of(consumer: AIOKafkaConsumer, topics: Iterable[str]) -> li
 async def layout_of(consumer: AIOKafkaConsumer, topics: Collection[str]) -> ClusterLayout:
     """Ask a broker for these topics' ids, partitions and replicas."""
     client = consumer._client
-    if (node := client.get_random_node()) is None:
+    node = client.get_random_node()
+    if node is None:
         raise NodeNotReadyError
-    answer = await client.send(node, _Request(topics))
-    layout = ClusterLayout(len(answer.brokers), {}, set())
-    for error, name, high, low, _, partitions, *_ in answer.topics:
+    response = await client.send(node, _Request(topics))
+    layout = ClusterLayout(brokers=len(response.brokers), topics={}, forbidden=set())
+    for error, name, id_high, id_low, _, partitions, *_ in response.topics:
         if for_code(error) is TopicAuthorizationFailedError:
             layout.forbidden.add(name)
         elif partitions:
-            layout.topics[name] = TopicLayout(
-                urlsafe_b64encode(pack(">qq", high, low)).decode().rstrip("="),
-                len(partitions),
-                min(len(replicas) for _, _, _, _, replicas, *_ in partitions),
-                min(len(in_sync) * (leader >= 0) for _, _, leader, _, _, in_sync, *_ in partitions),
-            )
+            layout.topics[name] = _topic_layout(id_high, id_low, partitions)
     return layout
+
+
+def _topic_layout(id_high: int, id_low: int, partitions: Collection[tuple[Any, ...]]) -> TopicLayout:
+    """One topic of the response, with its id in the base64 that Kafka's own tools print."""
+    replica_counts = []
+    in_sync_counts = []
+    for _, _, leader, _, replicas, in_sync, *_ in partitions:
+        replica_counts.append(len(replicas))
+        in_sync_counts.append(len(in_sync) if leader >= 0 else 0)
+    return TopicLayout(
+        id=urlsafe_b64encode(pack(">qq", id_high, id_low)).decode().rstrip("="),
+        partitions=len(partitions),
+        replicas=min(replica_counts),
+        in_sync=min(in_sync_counts),
+    )
