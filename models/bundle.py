@@ -31,10 +31,12 @@ class Bundle(BundleContents):
 
     @classmethod
     def from_copy(cls, copy: BundleCopy) -> "Bundle":
+        """Read the archive's copy of a bundle, with the same checks as for a folder."""
         return cls._checked(Path("archive", copy.digest), copy.files.__getitem__)
 
     @classmethod
     def _checked(cls, folder: Path, read: Callable[[str], bytes]) -> "Bundle":
+        """Read the files with `read`, and refuse any that fails its hash. Messages name `folder`."""
         text = read("manifest.json")
         if sha256(text).hexdigest().encode() != read("digest").strip():
             raise InvalidInput("bad-bundle", f"{folder}/manifest.json does not match the bundle's digest")
@@ -44,7 +46,7 @@ class Bundle(BundleContents):
             manifest = msgspec.convert(lifted, Manifest)
         except msgspec.DecodeError as error:
             raise InvalidInput("bad-bundle", f"{folder}/manifest.json: {error}") from error
-        method_named(manifest.method)
+        method_named(manifest.method)  # refuses a method that this periop lacks
         files = {name: read(name) for name in manifest.files}
         for name, content in files.items():
             if sha256(content).hexdigest() != manifest.files[name]:
@@ -52,10 +54,12 @@ class Bundle(BundleContents):
         return cls(manifest, files, text)
 
     def copy(self) -> BundleCopy:
+        """Every file, the manifest and the digest among them, as one record for the archive."""
         digest = f"{self.digest}\n".encode()
         return BundleCopy(self.digest, {**self.files, "manifest.json": self.manifest_json, "digest": digest})
 
     def write(self, folder: Path) -> None:
+        """Store the bundle as a folder that `read` accepts."""
         folder.mkdir(parents=True, exist_ok=True)
         for name, content in self.copy().files.items():
             (folder / name).write_bytes(content)
@@ -66,6 +70,7 @@ class Bundle(BundleContents):
 
 
 def _read(folder: Path, name: str) -> bytes:
+    """One file of a bundle. A name that leads out of the folder counts as missing."""
     file = folder / name
     if file.parent != folder or not file.is_file():
         raise InvalidInput("bad-bundle", f"{folder} is not a whole bundle: it has no file {name}")

@@ -19,20 +19,25 @@ _EDGE = 1e-9
 
 
 def logit(probabilities: ArrayLike) -> Floats:
-    """Finite, even for a certainty."""
+    """The log-odds of probabilities. They are finite, even for a certainty."""
     return np.asarray(special.logit(np.clip(np.asarray(probabilities, np.float64), _EDGE, 1 - _EDGE)))
 
 
 def sigmoid(log_odds: ArrayLike) -> Floats:
+    """The probabilities of log-odds, in float64."""
     return np.asarray(special.expit(np.asarray(log_odds, np.float64)))
 
 
 def logistic_fit(
     design: Floats, labels: Floats, weights: Floats | None = None, prior: Floats | None = None
 ) -> Floats:
-    """Maximum likelihood by Newton's method. `prior` pulls on the coefficients as weakly as one case does."""
+    """The coefficients of a logistic regression, by Newton's method.
+
+    `prior` pulls on them as weakly as one case does. Without it, they are those of maximum likelihood.
+    """
     weight = np.ones(len(labels)) if weights is None else weights
-    centre, pull = (np.zeros(design.shape[1]), 1e-9) if prior is None else (prior, 0.5)
+    centre = np.zeros(design.shape[1]) if prior is None else prior
+    pull = 1e-9 if prior is None else 0.5
     fitted = np.zeros_like(centre)
     for _ in range(100):
         risk = sigmoid(design @ fitted)
@@ -43,6 +48,10 @@ def logistic_fit(
         if np.abs(step).max() < 1e-9:
             break
     return fitted
+
+
+def _rounded(values: Floats) -> tuple[float, ...]:
+    return tuple(values.round(6).tolist())
 
 
 class Calibration(msgspec.Struct, frozen=True):
@@ -60,8 +69,12 @@ class Calibration(msgspec.Struct, frozen=True):
         stages: ArrayLike | None = None,
         weights: ArrayLike | None = None,
     ) -> "Calibration":
-        """From held-out predictions. Weigh the moments of one operation so that they add up to 1."""
-        scores, outcomes = np.asarray(log_odds, np.float64), np.asarray(labels, np.float64)
+        """Fit a calibration to held-out predictions, with more knots the more events there are.
+
+        Weigh the moments of one operation so that they add up to 1.
+        """
+        scores = np.asarray(log_odds, np.float64)
+        outcomes = np.asarray(labels, np.float64)
         stage = np.zeros(len(scores)) if stages is None else np.asarray(stages, np.float64)
         weight = np.ones(len(scores)) if weights is None else np.asarray(weights, np.float64)
         count = int(np.clip(weight @ outcomes // EVENTS_PER_KNOT, 1, MAX_KNOTS))
@@ -74,18 +87,22 @@ class Calibration(msgspec.Struct, frozen=True):
         for knot in np.flatnonzero(slopes < MIN_SLOPE):
             share = shares[:, knot] * weight
             rate = (share @ outcomes + 0.5) / (share.sum() + 1)
-            slopes[knot], intercepts[knot] = MIN_SLOPE, logit(rate) - MIN_SLOPE * share @ scores / share.sum()
-        return cls(*(tuple(part.round(6).tolist()) for part in (knots, slopes, intercepts)))
+            slopes[knot] = MIN_SLOPE
+            intercepts[knot] = logit(rate) - MIN_SLOPE * share @ scores / share.sum()
+        return cls(_rounded(knots), _rounded(slopes), _rounded(intercepts))
 
     @classmethod
     def of(cls, stored: Mapping[str, Any]) -> "Calibration":
-        """From a manifest's `calibration`."""
+        """Read the calibration that a manifest keeps under `calibration`."""
         return msgspec.convert(stored, cls)
 
     def stored(self) -> dict[str, Any]:
+        """The calibration as a manifest keeps it."""
         return msgspec.structs.asdict(self)
 
     def __call__(self, log_odds: ArrayLike, stages: ArrayLike = 0) -> Floats:
+        """The calibrated probability of each log-odds, at its stage."""
         stage = np.asarray(stages, np.float64)
-        slope, intercept = (np.interp(stage, self.knots, part) for part in (self.slopes, self.intercepts))
+        slope = np.interp(stage, self.knots, self.slopes)
+        intercept = np.interp(stage, self.knots, self.intercepts)
         return sigmoid(slope * np.asarray(log_odds, np.float64) + intercept)

@@ -26,7 +26,7 @@ def quietly(task: str, done: int, total: int) -> None:
 
 
 def cores() -> int:
-    """How many to work on side by side: `OMP_NUM_THREADS`, or else those that this process may use."""
+    """How many cores to work on: `OMP_NUM_THREADS`, or else those that this process may use."""
     usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return int(os.environ.get("OMP_NUM_THREADS") or usable)
 
@@ -51,12 +51,16 @@ class Case:
 
 
 class Split(NamedTuple):
+    """The indices to train on and those to test on. No patient is on both sides."""
+
     train: Indices
     test: Indices
 
 
 @dataclass(frozen=True)
 class Cohort:
+    """Operations labelled for one outcome, all with the inputs that `spec` asks for."""
+
     outcome: OutcomeName
     spec: InputSpec
     cases: Sequence[Case]
@@ -73,40 +77,54 @@ class Cohort:
         return [case.patient for case in self.cases]
 
     def take(self, indices: Iterable[int]) -> "Cohort":
+        """The cohort of the cases at these indices, in the order given."""
         return replace(self, cases=[self.cases[index] for index in indices])
 
     def plus(self, other: "Cohort | None") -> "Cohort":
+        """This cohort's cases followed by the other's, if there is another."""
         return replace(self, cases=[*self.cases, *(other.cases if other else ())])
 
     def without(self, patients: Container[str]) -> "Cohort":
+        """The cohort with every operation of these patients left out."""
         return replace(self, cases=[case for case in self.cases if case.patient not in patients])
 
     def folds(self, count: int, seed: int) -> list[Split]:
+        """The splits of a cross-validation by patient."""
         return patient_folds(self.patients, self.labels, count, seed)
 
     def by_date(self, train_share: float) -> Split:
-        """Earlier operations against later ones. A patient's later operations are on neither side."""
+        """Split earlier operations from later ones, for a validation in time.
+
+        The later operations of a patient who was trained on are on neither side.
+        """
         dates = [case.date for case in self.cases if case.date is not None]
         if len(dates) < len(self) or len(set(dates)) < 2:
             raise InvalidInput("no-dates", "a split in time needs the date of every operation")
         later = np.array(dates) >= np.quantile(dates, train_share)
         train = np.flatnonzero(~later)
-        trained = {self.patients[index] for index in train}
-        test = np.flatnonzero(later & [patient not in trained for patient in self.patients])
+        trained_on = {self.patients[index] for index in train}
+        test = np.flatnonzero(later & [patient not in trained_on for patient in self.patients])
         for side in (train, test):
-            if min(self.labels[side].sum(), (1 - self.labels[side]).sum()) < MIN_EVENTS_PER_SIDE:
+            labels = self.labels[side]
+            if min(labels.sum(), (1 - labels).sum()) < MIN_EVENTS_PER_SIDE:
                 cause = f"fewer than {MIN_EVENTS_PER_SIDE} operations with the outcome, or without it"
                 raise InvalidInput("too-few-events", f"one side of the split in time has {cause}")
         return Split(train, test)
 
 
 def patient_folds(patients: Sequence[str] | Indices, labels: Floats, count: int, seed: int) -> list[Split]:
-    """Each patient is in one fold, and those with the outcome are dealt out evenly."""
-    names, patient = np.unique(patients, return_inverse=True)
-    had = np.bincount(patient, labels) > 0
-    order = np.lexsort([np.random.default_rng(seed).random(len(names)), had])
-    fold = (order.argsort() % count)[patient]
-    return [Split(np.flatnonzero(fold != k), np.flatnonzero(fold == k)) for k in range(count)]
+    """The splits of a cross-validation in which each patient is in one fold.
+
+    Patients with the outcome are dealt out evenly.
+    """
+    names, patient_of_row = np.unique(patients, return_inverse=True)
+    had_outcome = np.bincount(patient_of_row, labels) > 0
+    order = np.lexsort([np.random.default_rng(seed).random(len(names)), had_outcome])
+    fold_of_row = (order.argsort() % count)[patient_of_row]
+    return [
+        Split(np.flatnonzero(fold_of_row != fold), np.flatnonzero(fold_of_row == fold))
+        for fold in range(count)
+    ]
 
 
 class HeldOut(NamedTuple):

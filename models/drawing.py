@@ -12,11 +12,16 @@ from .inputs import Inputs
 
 COLOURS = ("#0b6aa8", "#d1580a", "#0a8a66", "#a8508a", "#8a7500", "#4c9fd0")
 """One for each bundle, distinct to colour-blind readers."""
-INK, GREY, FAINT = "#1d2733", "#7b8794", "#e6eaee"
-WITH_OUTCOME, WITHOUT_OUTCOME = "#b3243c", "#8fa3b5"
+INK = "#1d2733"
+GREY = "#7b8794"
+FAINT = "#e6eaee"
+WITH_OUTCOME = "#b3243c"
+WITHOUT_OUTCOME = "#8fa3b5"
 
-THIRD, HALF, WHOLE = 3.5, 5.3, 10.8
-"""Widths in inches, which the page's columns match, so that text is one size throughout."""
+# Widths in inches, which the page's columns match, so that text is one size throughout.
+THIRD = 3.5
+HALF = 5.3
+WHOLE = 10.8
 
 _STYLE: Any = {
     "svg.fonttype": "none",
@@ -51,28 +56,36 @@ class Illustration(NamedTuple):
 
 
 class SvgChart(NamedTuple):
+    """A finished chart, with the words and the width that a page sets it with."""
+
     title: str
     caption: str
     svg: Markup
     columns: int
-    """Of the page's six."""
+    """How many of the page's six columns it spans."""
 
 
 def percent(share: float, _place: object = None) -> str:
-    """A tick's label."""
+    """A share as a tick's label, such as `12.5%`. Matplotlib also passes the tick's place."""
     return f"{round(100 * share, 6):g}%"
 
 
 def colour(index: int) -> str:
+    """The colour of a report's bundle at this index. The colours repeat once they run out."""
     return COLOURS[index % len(COLOURS)]
 
 
 def chart(
     title: str, caption: str, draw: Callable[[Figure], object], width: float, height: float
 ) -> SvgChart:
+    """Let `draw` fill a figure of this size in inches, and return it as SVG.
+
+    The SVG has no date and no random ids, so the same chart is always the same text.
+    """
     with rc_context(_STYLE | {"svg.hashsalt": title}):
-        figure, text = Figure((width, height), layout="constrained"), StringIO()
+        figure = Figure((width, height), layout="constrained")
         draw(figure)
+        text = StringIO()
         figure.savefig(text, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type")))
     svg = text.getvalue()
     return SvgChart(title, caption, Markup(svg[svg.index("<svg") :]), round(6 * width / WHOLE))

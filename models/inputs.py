@@ -46,6 +46,7 @@ class Factor(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True
         return self.fact if self.equals is None else f"{self.fact}={self.equals}"
 
     def code(self, facts: Facts) -> float:
+        """The number that a model sees for this factor, given an operation's facts."""
         value = facts.get(self.fact)
         if value is None:
             return nan
@@ -65,7 +66,7 @@ class InputSpec(Struct, frozen=True, dict=True, forbid_unknown_fields=True):
     stale_after_s: int = 900
     min_facts: int = 0
     min_bins: int = 0
-    """Bins with a monitor reading."""
+    """The fewest bins with a monitor reading that a score needs."""
 
     def __post_init__(self) -> None:
         if self.bin_s <= 0 or self.bin_s % 60:
@@ -77,10 +78,12 @@ class InputSpec(Struct, frozen=True, dict=True, forbid_unknown_fields=True):
 
     @cached_property
     def facts(self) -> tuple[str, ...]:
+        """The names of the facts that the factors read, each once and in order."""
         return tuple(dict.fromkeys(factor.fact for factor in self.factors))
 
     @cached_property
     def monitor_columns(self) -> list[int]:
+        """The columns of the channels that come from a monitor, and not from the HIS."""
         return [column for column, name in enumerate(self.channels) if ":" not in name]
 
     @cached_property
@@ -89,6 +92,7 @@ class InputSpec(Struct, frozen=True, dict=True, forbid_unknown_fields=True):
         return bool(self.channels) or "elapsed_min" in self.facts
 
     def static(self, facts: Facts) -> Floats:
+        """Every factor's code, as `Inputs.static` holds them."""
         return np.array([factor.code(facts) for factor in self.factors], dtype=np.float64)
 
 

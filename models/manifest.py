@@ -15,6 +15,8 @@ from .model import Identity
 
 
 class Manifest(msgspec.Struct, frozen=True, kw_only=True):
+    """A bundle's `manifest.json`: what the model predicts, from which inputs, and how it was trained."""
+
     format: int = formats.BUNDLE.version
     outcome: OutcomeName
     method: str
@@ -34,6 +36,8 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
 
 @dataclass(frozen=True)
 class BundleContents:
+    """A manifest and its files, in memory. `manifest_json` is the exact text that the digest is taken of."""
+
     manifest: Manifest
     files: Mapping[str, bytes]
     manifest_json: bytes

@@ -49,6 +49,8 @@ class _FiguresModule(Protocol):
 
 @dataclass(frozen=True, kw_only=True)
 class Method:
+    """One way to train and run a model. Its calls go through to the package of that name."""
+
     name: str
     """As bundles, flags and configurations spell it. Its package in `models` has the same name."""
     title: str

@@ -12,6 +12,8 @@ MAX_GRAPH_NODES = 100_000
 
 
 class Identity(NamedTuple):
+    """Which bundle a model came from, and what the engine needs of its manifest to publish a score."""
+
     digest: str
     outcome: OutcomeName
     method: str
@@ -20,6 +22,8 @@ class Identity(NamedTuple):
 
 
 class Prediction(NamedTuple):
+    """One score: a calibrated probability, and whatever the method can say to explain it."""
+
     probability: float
     factors: tuple[Contribution, ...] = ()
     attention: tuple[Interval, ...] = ()
@@ -31,6 +35,8 @@ class Prediction(NamedTuple):
 
 
 class Model(Protocol):
+    """What the engine needs of any method: its identity, the inputs that it wants, and its scores."""
+
     @property
     def identity(self) -> Identity: ...
 
@@ -50,7 +56,7 @@ class GraphModel(Model, Protocol):
     """A model whose graph grows. It scores each input against that input's `graph_version`."""
 
     def add_nodes(self, nodes: Sequence[tuple[int, GraphNode]]) -> None:
-        """This bundle's nodes with their offsets, in order. Only an operation's first node counts."""
+        """Add this bundle's nodes, given in order with their offsets. Only an operation's first counts."""
 
     def remove_nodes(self, offsets: Collection[int]) -> None:
         """Take nodes out of every version: they were erased, or are too old for any open operation."""

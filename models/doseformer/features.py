@@ -18,25 +18,33 @@ _RUNNING = ("elapsed_min", "phase", "lab:", *_TOTALS)
 
 
 class Widths(NamedTuple):
+    """How many numbers the network reads of each kind. The last three are its X, S and R."""
+
     channels: int
-    """With the amounts."""
+    """The spec's channels, and the amounts that `with_amounts` adds."""
     dynamic: int
     static: int
     running: int
 
 
 def widths(spec: InputSpec) -> Widths:
-    channels, running = len(spec.channels) + len(_totals(spec)), sum(running_factors(spec))
-    return Widths(channels, 5 * channels + 1, 2 * (len(spec.factors) - running), 2 * running)
+    """The widths for these inputs, as `bin_features` and `flagged` lay them out."""
+    channels = len(spec.channels) + len(_totals(spec))
+    running = sum(running_factors(spec))
+    static = len(spec.factors) - running
+    return Widths(channels, 5 * channels + 1, 2 * static, 2 * running)
 
 
 def running_factors(spec: InputSpec) -> list[bool]:
-    """Factors that move during an operation join at the head: at the LSTM's start, each would restart it."""
+    """For each factor, whether it moves during an operation.
+
+    Those that do join at the head: at the LSTM's start, each change would restart it.
+    """
     return [factor.fact.startswith(_RUNNING) for factor in spec.factors]
 
 
 def with_amounts(bins: Floats, previous: Floats, spec: InputSpec) -> Floats:
-    """A dose or fluid total gets a second channel: the amount, if any, since the previous bin."""
+    """The bins with a second channel for each dose or fluid total: the amount, if any, since `previous`."""
     totals = _totals(spec)
     amounts = bins[:, totals] - np.nan_to_num(previous[:, totals])
     return np.hstack([bins, np.where(amounts > 0, amounts, np.nan)])
@@ -49,6 +57,7 @@ def whole_channels(bins: Floats, spec: InputSpec) -> Floats:
 
 
 def _totals(spec: InputSpec) -> list[int]:
+    """The columns of the channels that are running totals."""
     return [column for column, name in enumerate(spec.channels) if name.startswith(_TOTALS)]
 
 
@@ -61,18 +70,24 @@ class Scale(NamedTuple):
 
     @classmethod
     def fit(cls, rows: Floats) -> "Scale":
+        """Learn each column's quantiles from training rows, passing over the gaps."""
         values, scores = np.full((2, rows.shape[1], len(KNOT_SCORES)), np.nan)
         for index, column in enumerate(rows.T):
-            if len(seen := np.sort(column[~np.isnan(column)])):
-                normal = ndtri((np.arange(len(seen)) + 0.5) / len(seen))
-                values[index] = knots = seen[normal.searchsorted(KNOT_SCORES).clip(max=len(seen) - 1)]
-                # Equal values share their mean score.
-                first, after = seen.searchsorted(knots), seen.searchsorted(knots, "right")
-                sums = np.concatenate([[0], normal.cumsum()])
-                scores[index] = (sums[after] - sums[first]) / (after - first)
+            seen = np.sort(column[~np.isnan(column)])
+            if not len(seen):
+                continue
+            normal = ndtri((np.arange(len(seen)) + 0.5) / len(seen))
+            knots = seen[normal.searchsorted(KNOT_SCORES).clip(max=len(seen) - 1)]
+            values[index] = knots
+            # Equal values share their mean score.
+            first = seen.searchsorted(knots)
+            after = seen.searchsorted(knots, "right")
+            sums = np.concatenate([[0], normal.cumsum()])
+            scores[index] = (sums[after] - sums[first]) / (after - first)
         return cls(values, scores)
 
     def __call__(self, rows: Floats) -> Floats:
+        """The normal scores of [..., columns]. A column that training never saw becomes NaN."""
         scaled = np.empty(rows.shape)
         for index, (values, scores) in enumerate(zip(self.values, self.scores, strict=True)):
             scaled[..., index] = np.interp(rows[..., index], values, scores)
@@ -81,7 +96,10 @@ class Scale(NamedTuple):
 
 
 def flagged(scaled: Floats) -> Floats:
-    """[..., n] -> [..., 2n]: a missing factor is flagged, so it is never taken for an average one."""
+    """Zero the gaps and add a flag for each factor: [..., n] -> [..., 2n].
+
+    So a missing factor is never taken for an average one.
+    """
     missing = np.isnan(scaled)
     return np.concatenate([np.where(missing, 0, scaled), missing], -1)
 
@@ -96,7 +114,10 @@ def advance(trace: Floats, scaled: Floats) -> Floats:
 
 
 def bin_features(trace: Floats, bins_seen: Floats) -> Floats:
-    """Five for each channel, and the time. A count of zero is the channel's mask."""
+    """A bin's features from its traces: five for each channel, and the time.
+
+    A count of zero is the channel's mask.
+    """
     last, recent, count, freshness = trace
     extremeness = recent * recent / 2 - 0.3  # too low is often as bad as too high
     time = np.log(bins_seen)[..., None] - 2
@@ -104,7 +125,7 @@ def bin_features(trace: Floats, bins_seen: Floats) -> Floats:
 
 
 def sequence_features(scaled: Floats) -> Floats:
-    """[operations, bins, channels] -> [operations, bins, features]"""
+    """Every bin's features at once: [operations, bins, channels] -> [operations, bins, features]."""
     operations, length, channels = scaled.shape
     traces = np.zeros((TRACE, length + 1, operations, channels), scaled.dtype)
     for t in range(length):
@@ -114,5 +135,5 @@ def sequence_features(scaled: Floats) -> Floats:
 
 
 def at_least_one(bins: Floats, spec: InputSpec) -> Floats:
-    """Before its first bin, an operation is scored as if that bin were empty."""
+    """The bins, or one empty bin if there are none yet: an operation is scored as if its first were empty."""
     return bins if len(bins) else np.full((1, len(spec.channels)), np.nan)

@@ -17,12 +17,16 @@ from .network import DoseFormer, Neighbours, Shape
 
 
 class Scales(NamedTuple):
+    """A member's scale for each kind of input, fitted on its own training cases."""
+
     channels: Scale
     static: Scale
     running: Scale
 
 
 class MemberScores(NamedTuple):
+    """One member's log-odds for a batch, with the neighbours that went into them."""
+
     log_odds: Floats
     rows: Indices
     """[operations, neighbours] in the graph, nearest first, and NONE where there is no edge."""
@@ -31,43 +35,55 @@ class MemberScores(NamedTuple):
 
 @dataclass
 class Member:
+    """A network with what it needs to score: the scales of its inputs, and the graph of its embeddings."""
+
     network: DoseFormer
     """In float64, so that the size of a batch cannot show in a rounded result."""
     scales: Scales
     graph: Graph
 
     @torch.inference_mode()
-    def judge(
+    def score(
         self, embeddings: Floats, running: Floats, patients: Sequence[str], versions: Integers
     ) -> MemberScores:
-        """From the encoder's embeddings [operations, F], through the graph, to the head."""
-        network, graph, h = self.network, self.graph, torch.from_numpy(embeddings)
-        rows, similarity = np.empty((len(h), 0), np.intp), np.empty((len(h), 0))
+        """Take the encoder's embeddings [operations, F] through the graph and the head."""
+        network = self.network
+        graph = self.graph
+        h = torch.from_numpy(embeddings)
         if network.shape.neighbours:
             rows = graph.nearest(embeddings, graph.owners_of(patients), versions, network.shape.neighbours)
-            nodes, outcomes = (
-                torch.from_numpy(part[rows]).double() for part in (graph.embeddings, graph.outcomes)
+            near = Neighbours(
+                torch.from_numpy(graph.embeddings[rows]).double(),
+                torch.from_numpy(graph.outcomes[rows]).double(),
+                torch.from_numpy(rows != NONE)[:, None],
             )
-            near = Neighbours(nodes, outcomes, torch.from_numpy(rows != NONE)[:, None])
             cosines, weights = network.edges(h[:, None], near)
             h = network.attend(h[:, None], near, weights)[:, 0]
-            rows, similarity = np.where(weights[:, 0].numpy() > 0, rows, NONE), cosines[:, 0].numpy()
+            rows = np.where(weights[:, 0].numpy() > 0, rows, NONE)
+            similarity = cosines[:, 0].numpy()
+        else:
+            rows = np.empty((len(h), 0), np.intp)
+            similarity = np.empty((len(h), 0))
         log_odds = network.log_odds(h, torch.from_numpy(flagged(self.scales.running(running))))
         return MemberScores(log_odds.numpy(), rows, similarity)
 
     def save(self) -> bytes:
-        graph, cohort = self.graph, slice(self.graph.cohort_size)
+        """The member as a safetensors file. Of the graph, it holds the training cohort alone."""
+        graph = self.graph
         arrays = {
             f"network.{name}": value.float().numpy() for name, value in self.network.state_dict().items()
         }
         arrays |= {f"scale.{name}": np.stack(scale) for name, scale in self.scales._asdict().items()}
-        arrays |= {f"graph.{name}": getattr(graph, name)[cohort] for name in _GRAPH}
-        return safetensors.numpy.save(arrays | {"graph.salt": np.frombuffer(graph.salt, np.uint8)})
+        arrays |= {f"graph.{name}": getattr(graph, name)[: graph.cohort_size] for name in _GRAPH}
+        arrays["graph.salt"] = np.frombuffer(graph.salt, np.uint8)
+        return safetensors.numpy.save(arrays)
 
     @classmethod
     def load(cls, content: bytes, spec: InputSpec, shape: Shape) -> "Member":
+        """Read what `save` wrote, with the network frozen for scoring."""
         arrays = safetensors.numpy.load(content)
-        network = DoseFormer(shape, *widths(spec)[1:]).double()
+        width = widths(spec)
+        network = DoseFormer(shape, width.dynamic, width.static, width.running).double()
         network.load_state_dict(
             {name: torch.tensor(value) for name, value in _part(arrays, "network").items()}
         )
@@ -81,4 +97,5 @@ _GRAPH = ("embeddings", "owners", "outcomes")
 
 
 def _part(arrays: Mapping[str, NDArray[Any]], part: str) -> dict[str, NDArray[Any]]:
+    """The arrays whose names begin with `part` and a dot, under the rest of their names."""
     return {name.partition(".")[2]: value for name, value in arrays.items() if name.startswith(f"{part}.")}

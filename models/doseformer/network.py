@@ -67,6 +67,7 @@ class WindowConvolution(nn.Module):
         self.frozen: tuple[Tensor, Tensor] | None = None
 
     def banded(self) -> tuple[Tensor, Tensor]:
+        """The weight and the bias of the linear layer that does the convolution."""
         band = torch.einsum("pqk,oik->poqi", self.taps, self.weight).reshape(WINDOW * CNN_CHANNELS, -1)
         return band, self.bias.repeat(WINDOW)
 
@@ -75,10 +76,19 @@ class WindowConvolution(nn.Module):
 
 
 class DoseFormer(nn.Module):
+    """The encoder, the graph attention and the head, as steps that the caller puts together.
+
+    `forward` runs the encoder alone. Its embeddings then go through `edges`, `attend` and `log_odds`.
+    """
+
     def __init__(self, shape: Shape, dynamic: int, static: int, running: int, dropout: float = 0.0) -> None:
         super().__init__()
-        self.shape, size = shape, shape.hidden
+        # Bundles store the parameters under these names, and a seed draws them in this order.
+        self.shape = shape
+        size = shape.hidden
         self.dropout = nn.Dropout(dropout)
+
+        # 5.2.1 CNN-LSTM
         self.cnn = nn.ModuleList(map(WindowConvolution, [dynamic] + [CNN_CHANNELS] * (CNN_LAYERS - 1)))
         self.static_mlp = nn.Sequential(nn.Linear(static, size), nn.ReLU(), nn.Linear(size, 2 * size))
         self.lstm = nn.LSTM(CNN_CHANNELS, size, batch_first=True)
@@ -87,18 +97,33 @@ class DoseFormer(nn.Module):
             input_bias, forget_bias, _, _ = self.lstm.get_parameter("bias_hh_l0").chunk(4)
             forget_bias.copy_(torch.linspace(0, 5, size))
             input_bias.copy_(-forget_bias)
-        self.time_query, self.time_key = nn.Linear(size, size, bias=False), nn.Linear(size, 1, bias=False)
-        self.query, self.key, self.value = (nn.Linear(size, size, bias=False) for _ in range(3))
+
+        # 5.2.2 Attention
+        self.time_query = nn.Linear(size, size, bias=False)
+        self.time_key = nn.Linear(size, 1, bias=False)
+
+        # 5.3.3 Node embedding update
+        self.query = nn.Linear(size, size, bias=False)
+        self.key = nn.Linear(size, size, bias=False)
+        self.value = nn.Linear(size, size, bias=False)
         self.outcome_value = nn.Parameter(torch.zeros(size))
         self.norm = nn.LayerNorm(size)
         self.gate = nn.Linear(3 * size, 1)
         nn.init.constant_(self.gate.bias, -2.0)
+
+        # 5.3.4 Prediction
         self.head = nn.Sequential(nn.Linear(size + running, size), nn.ReLU(), nn.Linear(size, 1))
-        self.bin_shortcut, self.static_shortcut = (nn.Parameter(torch.zeros(1, n)) for n in (dynamic, static))
+        self.bin_shortcut = nn.Parameter(torch.zeros(1, dynamic))
+        self.static_shortcut = nn.Parameter(torch.zeros(1, static))
 
     def freeze(self) -> None:
-        """For scoring only from now on. Building the bands would be a fifth of a small batch's time."""
-        for layer in self.eval().requires_grad_(False).modules():
+        """Fix the weights for scoring only, and build the convolutions' bands once.
+
+        Building them on every call would be a fifth of a small batch's time.
+        """
+        self.eval()
+        self.requires_grad_(False)
+        for layer in self.modules():
             if isinstance(layer, WindowConvolution):
                 layer.frozen = layer.banded()
 
@@ -106,21 +131,24 @@ class DoseFormer(nn.Module):
         """Whole operations: the embedding after each bin [B, T, F], and each bin's attention mass [B, T]."""
         padded = functional.pad(bins, (0, 0, WINDOW - 1, 0))  # [B, T + 2, X]  a window ends at its own bin
         windows = padded.unfold(1, WINDOW, 1).transpose(2, 3).flatten(2)  # [B, T, WINDOW * X]
-        return self.encode(self.convolve(windows), self.begin(static))[:2]
+        embeddings, mass, _ = self.encode(self.convolve(windows), self.begin(static))
+        return embeddings, mass
 
     # 5.2.1 CNN-LSTM
 
     def convolve(self, windows: Tensor) -> Tensor:  # [..., WINDOW * X] -> [..., 80]
+        """Reduce each window of bins to one input of the LSTM."""
         for layer in self.cnn:
             windows = layer(windows).relu_()
         return torch.unflatten(windows, -1, (WINDOW, CNN_CHANNELS)).mean(-2)  # global average pooling
 
     def begin(self, static: Tensor) -> Memory:  # [B, S]
-        """The LSTM starts from what was known before the operation."""
+        """The memory before the first bin. The LSTM starts from what was known before the operation."""
         hidden, cell = self.static_mlp(static).to(static.dtype).chunk(2, -1)
         return Memory(hidden.tanh(), cell, torch.zeros_like(cell), torch.zeros_like(cell[:, :1]))
 
     def encode(self, convolved: Tensor, memory: Memory) -> tuple[Tensor, Tensor, Memory]:  # [B, T, 80]
+        """Run the LSTM on from `memory` through these bins, and return what `pool` makes of its outputs."""
         state = memory.hidden[None].contiguous(), memory.cell[None].contiguous()
         outputs, (hidden, cell) = self.lstm(self.dropout(convolved), state)  # O  [B, T, F]
         return self.pool(outputs, memory._replace(hidden=hidden[0], cell=cell[0].to(memory.cell.dtype)))
@@ -128,13 +156,17 @@ class DoseFormer(nn.Module):
     # 5.2.2 Attention
 
     def pool(self, outputs: Tensor, memory: Memory) -> tuple[Tensor, Tensor, Memory]:  # [B, T, F]
-        """The shapes in the paper's equation 2 do not agree: K alone gives one score for each bin."""
+        """Attend over time: each prefix's embedding [B, T, F], each bin's mass [B, T], and the memory after.
+
+        The shapes in the paper's equation 2 do not agree: K alone gives one score for each bin.
+        """
         scores = self.time_key(self.time_query(outputs).tanh())  # (1)  [B, T, 1]
         mass = scores.to(memory.cell.dtype).clamp(-SCORE_LIMIT, SCORE_LIMIT).exp()
         denominator = memory.denominator[:, None] + mass.cumsum(1)  # (2)  a softmax over each prefix
         numerator = memory.numerator[:, None] + (mass * outputs).cumsum(1)
         embeddings = numerator / denominator  # (3)  h  [B, T, F]
-        return embeddings, mass[..., 0], Memory(*memory[:2], numerator[:, -1], denominator[:, -1])
+        after = Memory(memory.hidden, memory.cell, numerator[:, -1], denominator[:, -1])
+        return embeddings, mass[..., 0], after
 
     # 5.3.2 Input construction
 
@@ -144,11 +176,13 @@ class DoseFormer(nn.Module):
         A weight falls to zero at theta, so no edge comes or goes with a jump that rounding could set off.
         """
         similarity = functional.normalize(h, dim=-1) @ functional.normalize(near.embeddings, dim=-1).mT
-        return similarity, (similarity - self.shape.theta).relu() * near.nearest / (1 - self.shape.theta)
+        weights = (similarity - self.shape.theta).relu() * near.nearest / (1 - self.shape.theta)
+        return similarity, weights
 
     # 5.3.3 Node embedding update
 
     def attend(self, h: Tensor, near: Neighbours, weights: Tensor) -> Tensor:  # [G, Q, F] -> [G, Q, F]
+        """Update each embedding with what it gathers from its neighbours, along edges of these weights."""
         # The maps are linear, so q.(W_K h_j) = (q W_K).h_j and sum(a W_V h_j) = W_V sum(a h_j): a node needs
         # no key or value of its own.
         query = self.query(h) @ self.key.weight / sqrt(self.shape.hidden)  # (4)
@@ -167,7 +201,7 @@ class DoseFormer(nn.Module):
     # 5.3.4 Prediction
 
     def log_odds(self, h: Tensor, running: Tensor) -> Tensor:  # [..., F], [..., R] -> [...]
-        """Equation 8: a softmax over two classes is the sigmoid of this."""
+        """The log-odds of the outcome. Equation 8's softmax over two classes is the sigmoid of this."""
         log_odds: Tensor = self.head(torch.cat([self.dropout(h), running], -1))[..., 0]
         return log_odds.to(running.dtype)
 

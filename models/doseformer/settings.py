@@ -16,6 +16,8 @@ PositiveCount = Annotated[int, Meta(ge=1)]
 
 
 class DoseFormerSettings(Struct, frozen=True, forbid_unknown_fields=True):
+    """The network's shape, and how it is trained and validated."""
+
     shape: Shape = Shape()
     folds: Annotated[int, Meta(ge=2, le=20)] = 5
     members: PositiveCount = 1
@@ -33,7 +35,7 @@ class DoseFormerSettings(Struct, frozen=True, forbid_unknown_fields=True):
     input_dropout: Share = 0.05
     """The chance that a channel or a factor is hidden from an operation in one epoch."""
     noise: Strength = 0.0
-    """The spread of an offset added to each, in standard deviations."""
+    """The spread of a random offset added to each channel and factor, in standard deviations."""
     cohort_nodes: Annotated[int, Meta(ge=1, le=MAX_GRAPH_NODES)] = MAX_GRAPH_NODES
     """The most training operations that the bundle keeps as nodes."""
     refit: Literal["recalibrate", "fine-tune"] = "recalibrate"
@@ -44,6 +46,7 @@ class DoseFormerSettings(Struct, frozen=True, forbid_unknown_fields=True):
             raise ValueError(f"{self.members} members need a fold each, but folds is {self.folds}")
 
     def updated(self, table: Mapping[str, Any]) -> "DoseFormerSettings":
+        """These settings with the table's in their place. A wrong one raises `InvalidInput`."""
         try:
             return msgspec.convert({**msgspec.to_builtins(self), **table}, DoseFormerSettings)
         except msgspec.ValidationError as error:
@@ -59,9 +62,10 @@ class Stored(Struct, frozen=True, kw_only=True):
     """A manifest's `parameters`."""
 
     layout: Literal[1] = 1
-    """Of the features, the weight files and a node's embedding."""
+    """The version of the features, the weight files and a node's embedding."""
     settings: DoseFormerSettings
 
 
 def member_file(index: int) -> str:
+    """The name, within a bundle, of the file with this member's weights, scales and graph."""
     return f"member-{index}.safetensors"

@@ -25,12 +25,16 @@ SAMPLED_NODES = 128
 UNKNOWN_OUTCOMES = 0.3
 """The share of those whose outcome is hidden, as that of a newly finished operation is."""
 FEWEST_STEPS = 8
-"""In an epoch: a small cohort is taken in smaller batches."""
+"""The fewest steps to aim for in an epoch: a small cohort is taken in smaller batches."""
 FORECAST_BINS = 6
+"""How far ahead the second task foretells the channels."""
 
 
 class Trainer:
-    """Seeded: the same cohort, settings and seed give the same weights on the same machine."""
+    """Trains one member on a cohort.
+
+    It is seeded: the same cohort, settings and seed give the same weights on the same machine.
+    """
 
     def __init__(
         self,
@@ -41,12 +45,14 @@ class Trainer:
         network: type[DoseFormer] = DoseFormer,
     ) -> None:
         """With `start`, training goes on from that member's weights and keeps its scales."""
-        self.settings, self.random = settings, np.random.default_rng(seed)
+        self.settings = settings
+        self.random = np.random.default_rng(seed)
         torch.manual_seed(seed)
         self.scales = start.scales if start else fit_scales(cohort)
         self.data = Sequences(cohort, self.scales)
         self.patients = np.unique(self.data.patients, return_inverse=True)[1]
-        self.network = network(settings.shape, *widths(cohort.spec)[1:], settings.dropout)
+        width = widths(cohort.spec)
+        self.network = network(settings.shape, width.dynamic, width.static, width.running, settings.dropout)
         if start:
             self.network.load_state_dict(start.network.state_dict())
         # The head begins at this cohort's rate, so that no weight is bent to make up for another.
@@ -55,24 +61,20 @@ class Trainer:
         self.running = torch.from_numpy(flagged(self.scales.running(self.data.running))).float()
         self.encoded = torch.zeros(len(self.running), settings.shape.hidden)
         """Each prefix's embedding when it was last trained on."""
-        self.forecaster = torch.nn.Linear(settings.shape.hidden, widths(cohort.spec).channels)
+        self.forecaster = torch.nn.Linear(settings.shape.hidden, width.channels)
 
     def train(self, epoch_done: Callable[[], None]) -> None:
-        """Leaves the result in `member`."""
-        settings, network = self.settings, self.network
-        size = min(settings.batch, ceil(len(self.data.lengths) / FEWEST_STEPS))
-        parameters = [*network.parameters(), *self.forecaster.parameters()]
-        groups = [
-            {"params": [p for p in parameters if p.ndim > 1], "weight_decay": settings.weight_decay},
-            {"params": [p for p in parameters if p.ndim == 1], "weight_decay": 0},
-        ]
-        optimiser = torch.optim.AdamW(groups, fused=True)
-        steps = settings.epochs * ceil(len(self.data.lengths) / size)
+        """Run every epoch, and leave the result in `member`."""
+        settings = self.settings
+        batch_size = min(settings.batch, ceil(len(self.data.lengths) / FEWEST_STEPS))
+        parameters = [*self.network.parameters(), *self.forecaster.parameters()]
+        optimiser = _optimiser(parameters, settings.weight_decay)
+        steps = settings.epochs * ceil(len(self.data.lengths) / batch_size)
         schedule = torch.optim.lr_scheduler.OneCycleLR(
             optimiser, settings.learning_rate, steps, pct_start=0.15, cycle_momentum=False
         )
         for _ in range(settings.epochs):
-            for stretches in self._epoch(size):
+            for stretches in self._epoch(batch_size):
                 with torch.autocast("cpu", torch.bfloat16, enabled=_fast_bfloat16()):
                     loss = self._loss(stretches)
                 optimiser.zero_grad()
@@ -81,31 +83,40 @@ class Trainer:
                 optimiser.step()
                 schedule.step()
             epoch_done()
-        self.member = Member(network.double().eval(), self.scales, self._graph())
+        self.network.double().eval()
+        self.member = Member(self.network, self.scales, self._graph())
 
     def log_odds(self, cohort: Cohort) -> list[Floats]:
-        """For each of other patients' operations, at every prefix."""
+        """The trained member's log-odds for other patients' operations, at every prefix of each."""
         return prefix_log_odds(self.member, cohort)
 
     def through_graph(self, h: Tensor, cases: Indices) -> Tensor:  # [B, T, F] -> [B, T, F]
-        """Every prefix looks at other operations as they ended."""
+        """Update the embeddings through the graph. Every prefix looks at other operations as they ended."""
         others = self.sampled_nodes()
         barred = self.patients[cases, None, None] == self.patients[others]
         return self.attend(h, self.encoded[self.data.lasts[others]], others, barred)
 
     def sampled_nodes(self) -> Indices:
+        """Draw the cases that stand in for the whole graph during one step."""
         return self.random.permutation(len(self.patients))[:SAMPLED_NODES]
 
     def attend(self, h: Tensor, nodes: Tensor, others: Indices, barred: NDArray[np.bool_]) -> Tensor:
+        """Update each embedding from its nearest `nodes`, which are those of the cases `others`.
+
+        `barred` marks the pairs that may have no edge. Some of the nodes' outcomes are hidden at random.
+        """
         known = self.random.random(len(others)) >= UNKNOWN_OUTCOMES
         outcomes = torch.from_numpy((2 * self.data.labels[others] - 1) * known).float()
-        closeness = np.where(barred, -np.inf, (h.detach() @ functional.normalize(nodes, dim=-1).mT).float())
+        products = h.detach() @ functional.normalize(nodes, dim=-1).mT
+        closeness = np.where(barred, -np.inf, products.float())
         rank = min(self.settings.shape.neighbours, len(others))
         nearest = (closeness >= np.partition(closeness, -rank)[..., -rank, None]) & ~barred
         near = Neighbours(nodes, outcomes, torch.from_numpy(nearest))
-        return self.network.attend(h, near, self.network.edges(h, near)[1])
+        _, weights = self.network.edges(h, near)
+        return self.network.attend(h, near, weights)
 
     def _graph(self) -> Graph:
+        """The graph for the bundle: up to `cohort_nodes` of the training cases, encoded as they ended."""
         data = self.data
         kept = np.sort(self.random.permutation(len(data.lasts))[: self.settings.cohort_nodes])
         embeddings, _ = encode_prefixes(self.network, data, [data.stretches[case][-1] for case in kept])
@@ -115,35 +126,47 @@ class Trainer:
         """One stretch of each case, drawn by its length, in batches of roughly equal length."""
         picks = self.random.integers(self.data.lengths)
         drawn = [
-            next(s for s in own if pick < s.end) for own, pick in zip(self.data.stretches, picks, strict=True)
+            next(stretch for stretch in of_case if pick < stretch.end)
+            for of_case, pick in zip(self.data.stretches, picks, strict=True)
         ]
-        order = np.argsort(np.array([s.end for s in drawn]) * self.random.uniform(1, 1.5, len(drawn)))
+        ends = np.array([stretch.end for stretch in drawn])
+        order = np.argsort(ends * self.random.uniform(1, 1.5, len(drawn)))
         for at in self.random.permutation(range(0, len(drawn), size)):
             yield [drawn[index] for index in order[at : at + size]]
 
     def _loss(self, stretches: list[Stretch]) -> Tensor:
-        settings, network, data = self.settings, self.network, self.data
-        cases, first, end = np.array(stretches).T
-        bins, static = (part.astype(np.float32) for part in data.scaled(stretches))
-        batch, rows = self._disturbed(stretches, bins, static), torch.from_numpy(data.rows(stretches))
-        h, _ = network(batch.bins, batch.static)
+        """Run one batch through the network and return its loss. Its embeddings are kept in `encoded`."""
+        settings = self.settings
+        cases, _, ends = np.array(stretches).T
+        bins, static = (part.astype(np.float32) for part in self.data.scaled(stretches))
+        batch = self._disturbed(stretches, bins, static)
+        rows = torch.from_numpy(self.data.rows(stretches))
+        h, _ = self.network(batch.bins, batch.static)  # [B, T, F]
         self.encoded[rows[batch.scored]] = h.detach()[batch.scored].float()
         updated = self.through_graph(h, cases) if settings.shape.neighbours else h
-        log_odds = network.log_odds(updated, self.running[rows])
+        log_odds = self.network.log_odds(updated, self.running[rows])  # [B, T]
         if settings.shape.shortcut:
-            log_odds = log_odds + network.shortcut(batch.bins, batch.static)
+            log_odds = log_odds + self.network.shortcut(batch.bins, batch.static)
+        loss = self._outcome_loss(log_odds, stretches, batch.scored)
+        if settings.forecast:
+            loss = loss + settings.forecast * self._forecast_error(h, bins, ends)
+        return loss
 
-        labels = torch.from_numpy(data.labels[cases, None]).float().expand_as(log_odds)
+    def _outcome_loss(self, log_odds: Tensor, stretches: list[Stretch], scored: Tensor) -> Tensor:
+        """The loss on the labels: a weighted sum over each case's scored prefixes, averaged over cases."""
+        settings = self.settings
+        cases, firsts, ends = np.array(stretches).T
+        labels = torch.from_numpy(self.data.labels[cases, None]).float().expand_as(log_odds)
         if settings.loss == "mse":
             losses = (log_odds.sigmoid() - labels) ** 2  # (9)
         else:
             losses = functional.binary_cross_entropy_with_logits(log_odds, labels, reduction="none")
         # A stretch is drawn in proportion to its length, so each prefix's weight is divided by that chance.
-        last = np.arange(h.shape[1]) == data.lengths[cases, None] - 1
-        shares = (1 - settings.last_share) + settings.last_share * last * data.lengths[cases, None]
-        weights = torch.from_numpy(shares / (end - first)[:, None]).float() * batch.scored
-        loss = (losses * weights).sum() / len(stretches)
-        return loss + settings.forecast * self._forecast_error(h, bins, end) if settings.forecast else loss
+        lengths = self.data.lengths[cases, None]
+        is_last = np.arange(log_odds.shape[1]) == lengths - 1
+        shares = (1 - settings.last_share) + settings.last_share * is_last * lengths
+        weights = torch.from_numpy(shares / (ends - firsts)[:, None]).float() * scored
+        return (losses * weights).sum() / len(stretches)
 
     def _disturbed(self, stretches: list[Stretch], bins: NDArray[Any], static: NDArray[Any]) -> SequenceBatch:
         """Each channel and factor shifted a little or hidden, the same way throughout an operation."""
@@ -157,7 +180,10 @@ class Trainer:
         return batch_of(stretches, bins, static + disturbance(*static.shape))
 
     def _forecast_error(self, h: Tensor, bins: NDArray[Any], ends: Indices) -> Tensor:
-        """The mean over channels, so that a rare laboratory result counts as much as the heart rate."""
+        """The squared error in foretelling each channel `FORECAST_BINS` ahead.
+
+        It is the mean over channels, so that a rare laboratory result counts as much as the heart rate.
+        """
         future = torch.from_numpy(bins[:, FORECAST_BINS:])
         real = torch.from_numpy(np.arange(FORECAST_BINS, bins.shape[1]) < ends[:, None])
         measured = ~future.isnan() & real[..., None]
@@ -165,10 +191,19 @@ class Trainer:
         return (errors.sum((0, 1)) / (measured.sum((0, 1)) + 20)).mean()
 
 
+def _optimiser(parameters: list[torch.nn.Parameter], weight_decay: float) -> torch.optim.AdamW:
+    """AdamW that decays the matrices, and leaves the biases and other vectors alone."""
+    matrices = [parameter for parameter in parameters if parameter.ndim > 1]
+    vectors = [parameter for parameter in parameters if parameter.ndim == 1]
+    groups = [{"params": matrices, "weight_decay": weight_decay}, {"params": vectors, "weight_decay": 0}]
+    return torch.optim.AdamW(groups, fused=True)
+
+
 def _log_odds_of(labels: NDArray[Any]) -> float:
+    """The log-odds of the outcome's rate, with one more of each label, so that no labels give zero."""
     return log((labels.sum() + 1) / (len(labels) - labels.sum() + 1))
 
 
 def _fast_bfloat16() -> bool:
-    """Where the processor has it, it trains three times as fast. Elsewhere it would be emulated."""
+    """Whether the processor has bfloat16, which trains three times as fast. Others would emulate it."""
     return bool(torch.cpu.get_capabilities().get("avx512_bf16"))

@@ -19,12 +19,15 @@ def encode_prefixes(
     network: DoseFormer, data: Sequences, stretches: Sequence[Stretch] = ()
 ) -> tuple[Floats, Floats]:
     """Embeddings [prefixes, F] and the shortcut's log-odds [prefixes], of `stretches` or else of all."""
-    ordered = sorted(stretches or (s for own in data.stretches for s in own), key=lambda stretch: stretch.end)
-    embeddings, shortcut = np.zeros((len(data.running), network.shape.hidden)), np.zeros(len(data.running))
+    wanted = stretches or [stretch for of_case in data.stretches for stretch in of_case]
+    ordered = sorted(wanted, key=lambda stretch: stretch.end)
+    embeddings = np.zeros((len(data.running), network.shape.hidden))
+    shortcut = np.zeros(len(data.running))
     for at in range(0, len(ordered), BATCH):
-        some = ordered[at : at + BATCH]
-        bins, static, scored = batch_of(some, *data.scaled(some))
-        rows = data.rows(some)[scored.numpy()]
+        batch = ordered[at : at + BATCH]
+        scaled_bins, scaled_static = data.scaled(batch)
+        bins, static, scored = batch_of(batch, scaled_bins, scaled_static)
+        rows = data.rows(batch)[scored.numpy()]
         embeddings[rows] = network(bins, static)[0][scored].numpy()
         if network.shape.shortcut:
             shortcut[rows] = network.shortcut(bins, static)[scored].numpy()
@@ -34,7 +37,7 @@ def encode_prefixes(
 def prefix_log_odds(
     member: Member, cohort: Cohort, member_at: Callable[[int], Member] | None = None
 ) -> list[Floats]:
-    """For each case, before calibration, against the training cohort's graph.
+    """Each case's log-odds at every prefix, before calibration and against the training cohort's graph.
 
     `member_at` may give the member another graph for each bin.
     """
@@ -42,7 +45,9 @@ def prefix_log_odds(
     embeddings, log_odds = encode_prefixes(member.network, data)
     for index in range(data.lengths.max()):
         cases: Indices = np.flatnonzero(data.lengths > index)
-        rows, patients = data.starts[cases] + index, data.patients[cases].tolist()
-        judge = (member_at(index) if member_at else member).judge
-        log_odds[rows] += judge(embeddings[rows], data.running[rows], patients, np.zeros_like(rows)).log_odds
+        rows = data.starts[cases] + index
+        patients = data.patients[cases].tolist()
+        versions = np.zeros_like(rows)
+        current = member_at(index) if member_at else member
+        log_odds[rows] += current.score(embeddings[rows], data.running[rows], patients, versions).log_odds
     return np.split(log_odds, data.starts[1:])

@@ -24,6 +24,8 @@ _PATIENCE = 4
 
 
 class CrossFit(NamedTuple):
+    """The best point of an inner cross-validation: how many trees, and their held-out loss."""
+
     trees: int
     loss: float
     log_odds: Floats
@@ -31,12 +33,14 @@ class CrossFit(NamedTuple):
 
 
 def log_odds(booster: Booster, values: Floats, first: int = 0, count: int = -1) -> Floats:
+    """Each row's log-odds before calibration, from `count` trees starting at `first`, or else from all."""
     return np.asarray(booster.predict(values, first, count, raw_score=True, num_threads=1))
 
 
 def grow(
     rows: TrainingRows, parameters: Parameters, trees: int, seed: int, start: Booster | None = None
 ) -> Booster:
+    """Grow this many trees on all the rows. With `start`, they are added to its trees."""
     options = _options(rows, parameters, seed)
     data = lightgbm.Dataset(rows.values, rows.labels, weight=rows.weights, params=options)
     return never_zero(lightgbm.train(options, data, trees, init_model=start))
@@ -55,12 +59,12 @@ def cross_fit(
     folds = rows.folds(settings.inner_folds, seed)
     data = lightgbm.Dataset(rows.values, rows.labels, weight=rows.weights, init_score=offset, params=options)
     boosters = [Booster(options, data.subset(fold.train.tolist())) for fold in folds]
-    held = [rows.values[fold.test] for fold in folds]
+    held_out = [rows.values[fold.test] for fold in folds]
     scores = np.zeros(len(rows.labels)) if offset is None else offset.copy()
     stride = min(max(round(_STRIDE / parameters["learning_rate"]), 1), settings.max_trees)
     best = CrossFit(0, np.inf, scores)
     for trees in range(stride, settings.max_trees + 1, stride):
-        for booster, fold, values in zip(boosters, folds, held, strict=True):
+        for booster, fold, values in zip(boosters, folds, held_out, strict=True):
             before = booster.current_iteration()
             for _ in range(stride):
                 booster.update()
@@ -75,8 +79,9 @@ def cross_fit(
 
 
 def search(rows: TrainingRows, settings: GbdtSettings, seed: int) -> dict[str, Value]:
-    """One small group at a time, and within it one parameter at a time with the others held still.
+    """Search the grid for the parameters with the lowest held-out loss.
 
+    It takes one small group at a time, and within it one parameter at a time with the others held still.
     A value must win by a standard error. With a few hundred events, the bare lowest loss is mostly luck.
     """
     best = PARAMETERS | settings.parameters
@@ -87,17 +92,18 @@ def search(rows: TrainingRows, settings: GbdtSettings, seed: int) -> dict[str, V
         key = tuple(parameters.values())
         if key not in tried:
             rate = min(parameters["learning_rate"] * SEARCH_SPEED, 0.3)
-            tried[key] = _losses(
-                quick, cross_fit(quick, parameters | {"learning_rate": rate}, settings, seed).log_odds
-            )
+            inner = cross_fit(quick, parameters | {"learning_rate": rate}, settings, seed)
+            tried[key] = _losses(quick, inner.log_odds)
         return tried[key]
 
     for group in settings.grid:
         for name, values in group.items():
             if values and name not in settings.parameters:
-                rival = min((best | {name: value} for value in values), key=lambda p: losses(p).sum())
+                candidates = [best | {name: value} for value in values]
+                rival = min(candidates, key=lambda candidate: losses(candidate).sum())
                 gains = losses(best) - losses(rival)
-                if gains.mean() > gains.std() / len(gains) ** 0.5:
+                standard_error = gains.std() / len(gains) ** 0.5
+                if gains.mean() > standard_error:
                     best = rival
     return best
 
@@ -107,6 +113,7 @@ def _losses(rows: TrainingRows, scores: Floats) -> Floats:
 
 
 def _options(rows: TrainingRows, parameters: Parameters, seed: int) -> dict[str, Any]:
+    """All that LightGBM is told: the parameters, the monotone constraints, and what makes it repeatable."""
     return {
         **parameters,
         "objective": "binary",

@@ -8,7 +8,10 @@ import numpy as np
 from ..inputs import Factor, Floats, Inputs, InputSpec
 
 SUMMARIES = ("last", "recent", "mean", "min", "max", "sd", "first", "trend", "count")
-"""Of a channel's bins so far. `recent` halves a bin's weight every `HALF_LIFE` bins; `trend` is per bin."""
+"""The summaries of a channel's bins so far.
+
+`recent` halves a bin's weight every `HALF_LIFE` bins, and `trend` is the change for each bin.
+"""
 HALF_LIFE = 6
 
 _OF_TOTALS = ("last", "trend")
@@ -16,6 +19,8 @@ _UNKNOWN_COMORBIDITY = 0.5
 
 
 class FeatureColumn(NamedTuple):
+    """One column that the trees can split on, under the name that a reader sees."""
+
     name: str
     source: str
     """The fact or channel that it comes from."""
@@ -23,23 +28,30 @@ class FeatureColumn(NamedTuple):
 
 
 class Features:
+    """The columns for a bundle's inputs: one for each factor, and then the summaries of each channel."""
+
     def __init__(self, spec: InputSpec) -> None:
         self.spec = spec
-        numbers = {factor.fact for factor in spec.factors if not factor.cuts}
-        self.columns = [
-            FeatureColumn(f.name + (" (grade)" if f.cuts and f.fact in numbers else ""), f.fact, direction(f))
-            for f in spec.factors
-        ]
-        self._comorbidities = [i for i, f in enumerate(spec.factors) if f.fact.startswith("has:")]
-        self._kept = []
+        self.columns: list[FeatureColumn] = []
+        self._comorbidities: list[int] = []
+        self._kept: list[int] = []
+        """The place of each summary column in the flattened result of `summaries`."""
+        ungraded = {factor.fact for factor in spec.factors if not factor.cuts}
+        for place, factor in enumerate(spec.factors):
+            suffix = " (grade)" if factor.cuts and factor.fact in ungraded else ""
+            self.columns.append(FeatureColumn(factor.name + suffix, factor.fact, direction(factor)))
+            if factor.fact.startswith("has:"):
+                self._comorbidities.append(place)
         for place, channel in enumerate(spec.channels):
-            for summary in _OF_TOTALS if channel.startswith(("dose:", "fluid:")) else SUMMARIES:
-                if summary != "last" or channel not in numbers:
+            wanted = _OF_TOTALS if channel.startswith(("dose:", "fluid:")) else SUMMARIES
+            for summary in wanted:
+                repeats_a_factor = summary == "last" and channel in ungraded
+                if not repeats_a_factor:
                     self.columns.append(FeatureColumn(f"{channel} ({summary})", channel))
                     self._kept.append(SUMMARIES.index(summary) * len(spec.channels) + place)
 
     def matrix(self, batch: Sequence[Inputs]) -> Floats:
-        """[inputs, columns]"""
+        """The batch as rows for the trees, [inputs, columns]."""
         factors = len(self.spec.factors)
         rows = np.full((len(batch), len(self.columns)), np.nan)
         rows[:, :factors] = [inputs.static for inputs in batch]
@@ -55,15 +67,19 @@ class Features:
 
 
 def direction(factor: Factor) -> int:
-    """Risk never falls when ASA class rises or a comorbidity is added, whatever a configuration says."""
+    """A factor's monotone constraint: 1 if risk must not fall as it rises, -1 if it must not rise, or 0.
+
+    Risk never falls when ASA class rises or a comorbidity is added, whatever a configuration says.
+    """
     ordered = factor.equals is None and (factor.fact == "asa" or factor.fact.startswith("has:"))
     return 1 if ordered else factor.monotone
 
 
 def summaries(bins: Floats) -> Floats:
-    """[SUMMARIES, channels] of [bins, channels]."""
-    seen = bins == bins
-    values, present = np.where(seen, bins, 0), seen.astype(np.float64)
+    """Summarise each channel over its measured bins: [bins, channels] -> [SUMMARIES, channels]."""
+    seen = bins == bins  # not NaN
+    values = np.where(seen, bins, 0)
+    present = seen.astype(np.float64)
     age = np.arange(len(bins) - 1, -1, -1.0)
     weights = np.array([np.ones(len(bins)), 0.5 ** (age / HALF_LIFE), age, age * age])
     count, recency, ages, squared_ages = weights @ present
@@ -75,7 +91,8 @@ def summaries(bins: Floats) -> Floats:
         trend = (ages * total - count * aged) / (count * squared_ages - ages * ages)
         recent = recent / recency
     spread[count < 2] = trend[count < 2] = np.nan
-    first, last = bins[seen.argmax(axis=0), channel], bins[-1 - seen[::-1].argmax(axis=0), channel]
+    first = bins[seen.argmax(axis=0), channel]
+    last = bins[-1 - seen[::-1].argmax(axis=0), channel]
     rows = [last, recent, mean, np.fmin.reduce(bins), np.fmax.reduce(bins), spread, first, trend, count]
     # Rounding keeps the last bits of a sum, which differ between processors, from choosing a branch.
     return np.array(rows).round(6)

@@ -1,7 +1,7 @@
 """A cohort as rows, after NL-SRC's preparation."""
 
 from collections.abc import Collection
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 
 import msgspec
 import numpy as np
@@ -25,22 +25,28 @@ class TrainingRows:
     cases: Indices
     patients: Indices
     last: NDArray[np.bool_]
+    """Whether the row is its operation's last moment."""
 
     @classmethod
     def of(cls, cohort: Cohort, last_weight: float = 1) -> "TrainingRows":
-        held = [case.moments if last_weight < 1 else case.moments[-1:] for case in cohort.cases]
-        moments, counts = [inputs for some in held for inputs in some], np.array(list(map(len, held)))
+        """A cohort's rows, with `last_weight` of each operation's weight on its last moment.
+
+        All its moments share the rest. If nothing is left to share, only the last gets a row.
+        """
+        sampled = [case.moments if last_weight < 1 else case.moments[-1:] for case in cohort.cases]
+        moments = [inputs for of_case in sampled for inputs in of_case]
+        counts = np.array([len(of_case) for of_case in sampled])
         cases = np.arange(len(cohort)).repeat(counts)
         last = np.diff(cases, append=len(cohort)) > 0
         return cls(
-            cohort.spec,
-            Features(cohort.spec).matrix(moments),
-            cohort.labels[cases],
-            (1 - last_weight) / counts[cases] + last_weight * last,
-            np.array([len(inputs.bins) for inputs in moments], np.float64),
-            cases,
-            np.unique(cohort.patients, return_inverse=True)[1][cases],
-            last,
+            spec=cohort.spec,
+            values=Features(cohort.spec).matrix(moments),
+            labels=cohort.labels[cases],
+            weights=(1 - last_weight) / counts[cases] + last_weight * last,
+            stages=np.array([len(inputs.bins) for inputs in moments], np.float64),
+            cases=cases,
+            patients=np.unique(cohort.patients, return_inverse=True)[1][cases],
+            last=last,
         )
 
     @property
@@ -48,9 +54,20 @@ class TrainingRows:
         return Features(self.spec).columns
 
     def take(self, rows: Indices | NDArray[np.bool_]) -> "TrainingRows":
-        return TrainingRows(self.spec, *(getattr(self, field.name)[rows] for field in fields(self)[1:]))
+        """The rows at these indices, or under this mask."""
+        return TrainingRows(
+            spec=self.spec,
+            values=self.values[rows],
+            labels=self.labels[rows],
+            weights=self.weights[rows],
+            stages=self.stages[rows],
+            cases=self.cases[rows],
+            patients=self.patients[rows],
+            last=self.last[rows],
+        )
 
     def of_cases(self, cases: Indices) -> "TrainingRows":
+        """Every row of the cohort's cases at these indices."""
         return self.take(np.isin(self.cases, cases))
 
     def ends(self) -> "TrainingRows":
@@ -58,6 +75,7 @@ class TrainingRows:
         return replace(self.take(self.last), weights=np.ones(self.last.sum()))
 
     def folds(self, count: int, seed: int) -> list[Split]:
+        """The splits of a cross-validation by patient, as indices of rows."""
         return patient_folds(self.patients, self.labels, count, seed)
 
     def thinned(self, per_event: int, seed: int) -> "TrainingRows":
@@ -71,32 +89,38 @@ class TrainingRows:
         """The same rows with only some of the inputs."""
         if spec == self.spec:
             return self
-        names, factors = [column.name for column in self.columns], len(spec.factors)
+        names = [column.name for column in self.columns]
         kept = [self.spec.factors.index(factor) for factor in spec.factors]
-        for column in Features(spec).columns[factors:]:
+        for column in Features(spec).columns[len(spec.factors) :]:
             # A channel has no `last` column while its latest value is also a factor.
             kept.append(names.index(column.name if column.name in names else column.source))
         return replace(self, spec=spec, values=self.values[:, kept])
 
     def prepared(self, scheme: Scheme) -> "TrainingRows":
-        """Without constant factors, and with the number, the grade or both of a factor that has the two."""
+        """The rows without constant factors, and in the form that `scheme` asks for.
+
+        Of a factor that has a number and a grade, it keeps the one, the other or both.
+        """
         factors = self.values[:, : len(self.spec.factors)]
         missing = np.isnan(factors)
-        varies = (np.fmin.reduce(factors) < np.fmax.reduce(factors)) | (missing.any(0) & ~missing.all(0))
+        sometimes_missing = missing.any(0) & ~missing.all(0)
+        varies = (np.fmin.reduce(factors) < np.fmax.reduce(factors)) | sometimes_missing
         useful = [factor for factor, kept in zip(self.spec.factors, varies, strict=True) if kept]
         preferred = {_quantity(factor) for factor in useful if _form(factor) == scheme}
         chosen = [
             factor for factor in useful if _form(factor) == scheme or _quantity(factor) not in preferred
         ]
-        return self.under(_with(self.spec, tuple(chosen), self.spec.channels))
+        return self.under(_narrowed(self.spec, tuple(chosen), self.spec.channels))
 
     def only(self, sources: Collection[str]) -> "TrainingRows":
+        """The same rows with only the columns that come from these facts and channels."""
         factors = tuple(factor for factor in self.spec.factors if factor.fact in sources)
-        return self.under(_with(self.spec, factors, tuple(c for c in self.spec.channels if c in sources)))
+        channels = tuple(channel for channel in self.spec.channels if channel in sources)
+        return self.under(_narrowed(self.spec, factors, channels))
 
 
 def _quantity(factor: Factor) -> str:
-    """`lab:albumin` and `grade:albumin` are the number and the grade of one thing."""
+    """What a factor measures. `lab:albumin` and `grade:albumin` are the number and the grade of one thing."""
     kind, _, name = factor.fact.partition(":")
     return name if kind in ("lab", "measure", "grade") else factor.fact
 
@@ -105,7 +129,8 @@ def _form(factor: Factor) -> Scheme:
     return "grade" if factor.cuts or factor.levels or factor.equals is not None else "number"
 
 
-def _with(spec: InputSpec, factors: tuple[Factor, ...], channels: tuple[str, ...]) -> InputSpec:
+def _narrowed(spec: InputSpec, factors: tuple[Factor, ...], channels: tuple[str, ...]) -> InputSpec:
+    """The spec with only these inputs, and its minimums lowered to what they can meet."""
     fewer = msgspec.structs.replace(spec, factors=factors, channels=channels)
     min_bins = spec.min_bins if fewer.monitor_columns else 0
     return msgspec.structs.replace(fewer, min_facts=min(spec.min_facts, len(fewer.facts)), min_bins=min_bins)

@@ -39,13 +39,15 @@ GRID: tuple[dict[str, tuple[Value, ...]], ...] = (
 
 
 class GbdtSettings(Struct, frozen=True, forbid_unknown_fields=True):
+    """How trees are tuned, grown and validated. `local_fit` is what `periop train --from` does."""
+
     validation: str = "5-fold"
     scheme: Scheme = "grade"
     """Which to keep where a factor has both a number and a grade."""
     top: Annotated[int, Meta(gt=0)] | None = None
     """Keep only so many of the most important facts and channels."""
     parameters: dict[str, Value] = {}
-    """Fixed: these are not searched."""
+    """LightGBM parameters that are fixed, and so are not searched."""
     grid: tuple[dict[str, tuple[Value, ...]], ...] = GRID
     inner_folds: Annotated[int, Meta(ge=2, le=10)] = 3
     max_trees: Annotated[int, Meta(gt=0, le=10_000)] = 1_500
@@ -56,10 +58,11 @@ class GbdtSettings(Struct, frozen=True, forbid_unknown_fields=True):
     def __post_init__(self) -> None:
         if not re.fullmatch(r"([2-9]|1\d|20)-fold|holdout|2:1|1:2", self.validation):
             raise ValueError("validation must be 2-fold to 20-fold, holdout, 2:1 or 1:2")
-        searched = (
-            (name, value) for group in self.grid for name, values in group.items() for value in values
-        )
-        for name, value in (*self.parameters.items(), *searched):
+        given = list(self.parameters.items())
+        for group in self.grid:
+            for name, values in group.items():
+                given += [(name, value) for value in values]
+        for name, value in given:
             if name not in PARAMETERS:
                 raise ValueError(f"there is no parameter {name}, only {', '.join(PARAMETERS)}")
             msgspec.convert({name: value}, _SettableParameters)

@@ -1,5 +1,8 @@
-"""Training and validation. Preparation, tuning, factor choice, calibration and threshold are one procedure,
-which runs afresh inside each validation fold."""
+"""Training and validation of the trees.
+
+Preparation, tuning, factor choice, calibration and threshold are one procedure, which runs afresh inside each
+validation fold.
+"""
 
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -25,10 +28,12 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 MAX_THREADS = 8
-"""Each holds its own copy of the rows."""
+"""The most fits that run side by side. Each holds its own copy of the rows."""
 
 
 class Trained(NamedTuple):
+    """What one run of the procedure gives: trees, the inputs that they kept, calibration and threshold."""
+
     spec: InputSpec
     booster: Booster
     parameters: Parameters
@@ -36,6 +41,7 @@ class Trained(NamedTuple):
     threshold: float
 
     def probabilities(self, rows: TrainingRows) -> Floats:
+        """Each row's calibrated probability. The rows may have more inputs than the trees kept."""
         return self.calibration(log_odds(self.booster, rows.under(self.spec).values), rows.stages)
 
     def ranking(self, rows: TrainingRows) -> dict[str, float]:
@@ -44,6 +50,7 @@ class Trained(NamedTuple):
 
 
 def fit(cohort: Cohort, settings: Mapping[str, Any], *, seed: int, progress: Progress = quietly) -> Fitted:
+    """Train trees on the whole cohort, and validate the procedure as the `[gbdt]` table says."""
     chosen = read_settings(settings)
     return _validated(cohort, chosen, lambda rows: train(rows, chosen, seed), seed, progress)
 
@@ -71,16 +78,19 @@ def refit(
 
 
 def train(rows: TrainingRows, settings: GbdtSettings, seed: int) -> Trained:
+    """Run the whole procedure once: prepare the rows, tune, fit, and keep the top factors if told to."""
     rows = rows.prepared(settings.scheme)
     if not rows.values.size:
         raise InvalidInput("no-inputs", "every factor is the same for all operations: nothing can be learnt")
-    trained = finish(rows, search(rows, settings, seed), settings, seed)
+    parameters = search(rows, settings, seed)
+    trained = finish(rows, parameters, settings, seed)
     return trained if settings.top is None else reduced(trained, rows, settings.top, settings, seed)
 
 
 def reduced(full: Trained, rows: TrainingRows, top: int, settings: GbdtSettings, seed: int) -> Trained:
     """The same training on the most important factors, with the same parameters."""
-    return finish(rows.under(full.spec).only(list(full.ranking(rows))[:top]), full.parameters, settings, seed)
+    most_important = list(full.ranking(rows))[:top]
+    return finish(rows.under(full.spec).only(most_important), full.parameters, settings, seed)
 
 
 def finish(
@@ -90,20 +100,25 @@ def finish(
     seed: int,
     start: Booster | None = None,
 ) -> Trained:
+    """Grow and calibrate trees with settled parameters. The inner folds say how many to grow."""
     inner = cross_fit(rows, parameters, settings, seed, start)
     # All the rows support somewhat more trees than an inner fold's share of them did.
     trees = min(round(inner.trees * (1 + 0.5 / (settings.inner_folds - 1))), settings.max_trees)
-    return _calibrated(rows, grow(rows, parameters, trees, seed, start), parameters, inner.log_odds)
+    booster = grow(rows, parameters, trees, seed, start)
+    return _calibrated(rows, booster, parameters, inner.log_odds)
 
 
 def _calibrated(rows: TrainingRows, booster: Booster, parameters: Parameters, held_out: Floats) -> Trained:
+    """Give the trees a calibration and a threshold, both from the rows' held-out log-odds."""
     calibration = Calibration.fit(held_out, rows.labels, rows.stages, rows.weights)
     threshold = best_threshold(rows.labels[rows.last], calibration(held_out, rows.stages)[rows.last])
-    return Trained(rows.spec, booster, parameters, calibration, threshold)
+    return Trained(
+        spec=rows.spec, booster=booster, parameters=parameters, calibration=calibration, threshold=threshold
+    )
 
 
 def splits(cohort: Cohort, mode: str, seed: int) -> tuple[str, list[Split]]:
-    """NL-SRC's three training modes, and a quick one, each with its description."""
+    """A validation mode's description and its splits. The modes are NL-SRC's three, and a quick holdout."""
     if mode == "2:1":
         return "the earlier two thirds against the last third", [cohort.by_date(2 / 3)]
     if mode == "1:2":
@@ -114,7 +129,10 @@ def splits(cohort: Cohort, mode: str, seed: int) -> tuple[str, list[Split]]:
 
 
 def each(work: Callable[[T], R], items: Sequence[T], task: str, progress: Progress) -> list[R]:
-    """Side by side, one core each: LightGBM's own threads gain little here, and stall on a busy host."""
+    """Do `work` on the items side by side, and return the results in order.
+
+    Each gets one core: LightGBM's own threads gain little here, and stall on a busy host.
+    """
     results: list[R] = []
     progress(task, 0, len(items))
     with ThreadPoolExecutor(min(cores(), MAX_THREADS)) as pool:
@@ -131,23 +149,36 @@ def _validated(
     seed: int,
     progress: Progress,
 ) -> Fitted:
+    """Run the procedure on the whole cohort for the bundle, and on each fold for its validation."""
     rows = TrainingRows.of(cohort, settings.last_weight)
     scheme, folds = splits(cohort, settings.validation, seed)
-    parts = [np.arange(len(cohort)), *(fold.train for fold in folds)]
-    whole, *others = each(
-        lambda cases: procedure(rows.of_cases(cases)), parts, "Tuning and fitting", progress
+    training_sets = [np.arange(len(cohort)), *(fold.train for fold in folds)]
+    whole, *of_folds = each(
+        lambda cases: procedure(rows.of_cases(cases)), training_sets, "Tuning and fitting", progress
     )
-    ends, tested = rows.ends(), list(zip(others, (fold.test for fold in folds), strict=True))
-    held_out = HeldOut(
-        scheme,
-        np.concatenate([cases for _, cases in tested]),
-        np.concatenate([trained.probabilities(ends.take(cases)) for trained, cases in tested]),
-        np.concatenate([np.full(len(cases), trained.threshold) for trained, cases in tested]),
-    )
+    ends = rows.ends()
+    held_out = _held_out(scheme, folds, of_folds, ends)
     leading = {name: round(share, 4) for name, share in list(whole.ranking(ends).items())[:15]}
-    parameters = {**whole.parameters, "trees": whole.booster.num_trees(), "importance": leading}
-    files = {TREES: _text(whole.booster)}
-    return Fitted(files, parameters, whole.calibration.stored(), whole.threshold, held_out, whole.spec)
+    return Fitted(
+        files={TREES: _text(whole.booster)},
+        parameters={**whole.parameters, "trees": whole.booster.num_trees(), "importance": leading},
+        calibration=whole.calibration.stored(),
+        threshold=whole.threshold,
+        held_out=held_out,
+        spec=whole.spec,
+    )
+
+
+def _held_out(scheme: str, folds: Sequence[Split], models: Sequence[Trained], ends: TrainingRows) -> HeldOut:
+    """The last scores of each fold's test cases, from the model that was trained without them."""
+    cases = []
+    probabilities = []
+    thresholds = []
+    for fold, trained in zip(folds, models, strict=True):
+        cases.append(fold.test)
+        probabilities.append(trained.probabilities(ends.take(fold.test)))
+        thresholds.append(np.full(len(fold.test), trained.threshold))
+    return HeldOut(scheme, np.concatenate(cases), np.concatenate(probabilities), np.concatenate(thresholds))
 
 
 def _text(booster: Booster) -> bytes:
