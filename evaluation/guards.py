@@ -21,8 +21,12 @@ _FEWEST_TO_TELL_AN_INDEX = 200
 
 
 def check_events(cohort: Cohort, fewest: int, left_out: Mapping[str, int]) -> None:
-    for had, word in ((True, "with"), (False, "without")):
-        patients = len({case.patient for case in cohort.cases if case.label == had})
+    """Refuse a cohort that has fewer than `fewest` patients with the outcome, or fewer without it.
+
+    `left_out` counts the operations that are not in the cohort, by reason, for the message.
+    """
+    for label, word in ((True, "with"), (False, "without")):
+        patients = len({case.patient for case in cohort.cases if case.label == label})
         if patients < fewest:
             others = "".join(f"; {count:,} left out: {why}" for why, count in left_out.items() if count)
             raise InvalidInput(
@@ -33,12 +37,18 @@ def check_events(cohort: Cohort, fewest: int, left_out: Mapping[str, int]) -> No
 
 
 def check_leaks(cohort: Cohort, allowed: Collection[str], names: Mapping[str, str]) -> None:
-    """`names` gives the table's column for a fact."""
+    """Refuse a cohort in which one input gives the outcome away, unless that input is `allowed`.
+
+    `names` gives the table's column for a fact.
+    """
     features = Features(cohort.spec)
     values = features.matrix([case.last for case in cohort.cases])
     for column, numbers in zip(features.columns, values.T, strict=True):
         name = names.get(column.source, column.source)
-        if name not in allowed and column.source not in allowed and (how := leak(numbers, cohort.labels)):
+        if name in allowed or column.source in allowed:
+            continue
+        how = leak(numbers, cohort.labels)
+        if how:
             raise InvalidInput(
                 "leak",
                 f"{name} gives the outcome away: {how}. Leave it out, or list it under not_leaks if it is "
@@ -47,30 +57,47 @@ def check_leaks(cohort: Cohort, allowed: Collection[str], names: Mapping[str, st
 
 
 def leak(values: Floats, labels: Floats) -> str | None:
-    """How one column predicts the label, by its order, by its values or by being there at all."""
+    """How one column gives the label away, in words, or None if it does not.
+
+    It may do so by its order, by its values or by being there at all.
+    """
     missing = np.isnan(values)
     present = values[~missing]
     if not len(present):
         return None
     edges = np.unique(present)
-    if len(edges) == len(values) >= _FEWEST_TO_TELL_AN_INDEX and (edges % 1 == 0).all():
+    like_an_index = len(edges) == len(values) >= _FEWEST_TO_TELL_AN_INDEX and (edges % 1 == 0).all()
+    if like_an_index:
         return "it is a different whole number in every row, like an index, and may be sorted by outcome"
+
     if len(edges) > _GROUPS:
         edges = np.unique(np.quantile(present, np.arange(_GROUPS) / _GROUPS))
     group = np.where(missing, 0, edges.searchsorted(values, side="right"))
-    size, events = np.bincount(group), np.bincount(group, labels)
-    # Each half of the rows is scored by the other's rates, so that a rare value cannot predict itself.
-    half, rates = np.random.default_rng(0).permutation(len(labels)) % 2 == 0, np.empty(len(labels))
-    for side in (half, ~half):
-        counts, had = (np.bincount(group[~side], weights, len(size)) for weights in (None, labels[~side]))
-        rates[side] = ((had + labels.mean()) / (counts + 1))[group[side]]
-    ordered = (
-        auroc(labels, np.where(missing, end, values)) for end in (present.min() - 1, present.max() + 1)
-    )
-    best = max(auroc(labels, rates), *(max(area, 1 - area) for area in ordered))
+    size = np.bincount(group)
+    events = np.bincount(group, labels)
+
+    best = auroc(labels, _held_out_rates(group, labels, len(size)))
+    for stand_in in (present.min() - 1, present.max() + 1):  # missing values rank lowest, then highest
+        area = auroc(labels, np.where(missing, stand_in, values))
+        best = max(best, max(area, 1 - area))
     if best >= LEAK_AUROC:
         return f"it reaches AUROC {best:.3f} by itself"
+
     certain = events[(events == size) & (size >= LEAK_CERTAIN_EVENTS)].sum()
     if certain >= LEAK_CERTAIN_SHARE * labels.sum() and labels.mean() < 0.2:
         return f"all {certain:.0f} operations with certain values of it had the outcome"
     return None
+
+
+def _held_out_rates(group: np.ndarray, labels: Floats, group_count: int) -> Floats:
+    """For each row, the rate of the outcome in its group.
+
+    Each half of the rows is scored by the other's rates, so that a rare value cannot predict itself.
+    """
+    half = np.random.default_rng(0).permutation(len(labels)) % 2 == 0
+    rates = np.empty(len(labels))
+    for side in (half, ~half):
+        counts = np.bincount(group[~side], minlength=group_count)
+        events = np.bincount(group[~side], labels[~side], minlength=group_count)
+        rates[side] = ((events + labels.mean()) / (counts + 1))[group[side]]
+    return rates

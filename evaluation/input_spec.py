@@ -24,21 +24,29 @@ ORDERED = {
     "phase": ("booked", "in_room", "incision", "closure", "awake", "recovery", "closed"),
     "grade:anaemia": ("none", "mild", "moderate", "severe"),
 }
+"""The facts whose levels have a natural order, from the lowest."""
 
 _RACE = re.compile(r"(?<![a-z])rac(e|ial)|ethnic", re.IGNORECASE)
 
 
 def is_race(name: str) -> bool:
-    return bool(_RACE.search(re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name)))
+    """Whether a variable's name speaks of race or ethnicity, even inside a camel-case name."""
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name)
+    return bool(_RACE.search(words))
 
 
 def refuse_race(name: str) -> None:
+    """Raise `InvalidInput` if the name speaks of race or ethnicity."""
     if is_race(name):
         raise InvalidInput("bad-setting", f"{name} cannot be an input: periop never scores by race")
 
 
 def factors_of(fact: str, levels: Counter[str], fewest: float, *, several: bool = False) -> list[Factor]:
-    """A number as it is, grades in their order, and otherwise one column for each common level."""
+    """The factors that code a fact, given how many operations have each of its levels.
+
+    A number stays as it is, and grades keep their order. Otherwise each level that at least `fewest`
+    operations have gets a column. Two levels share one, unless an operation can have `several` at once.
+    """
     if fact in ORDERED and levels.keys() <= set(ORDERED[fact]):
         return [Factor(fact, ORDERED[fact])]
     if not levels:
@@ -62,6 +70,7 @@ class Census:
         self.repeated: Counter[str] = Counter()
 
     def add(self, journal: Sequence[Journalled]) -> None:
+        """Count one operation's facts, up to the outcome's horizon, and its channels."""
         events = standing_events(journal)
         chart = Chart.of(events, Timeline.of(events).horizon(self.outcome.horizon.phase))
         monitored: set[str] = set()
@@ -76,47 +85,63 @@ class Census:
                 self.levels[name].update([value] if isinstance(value, str) else value)
 
     def spec(self, asked: InputChoice, method: Method) -> InputSpec:
+        """A bundle's inputs: the choice asked for, over the defaults, matched to what was counted."""
         choice = asked.over(default_choice(self.outcome, method))
-        without = choice.without or ()
-        # To a model of rows, a result that comes once is a fact, unless it is asked for as a channel.
-        series = self.channels if method.reads_sequences or self.outcome.inputs else self.repeated
-        named = _names(choice.channels)
-        channels = self._matching(named, series, self.channels, without, strict=asked.channels is not None)
-        moving = {*channels, "elapsed_min"} if method.reads_sequences else set()
-        still = Counter({name: count for name, count in self.facts.items() if name not in moving})
-        known = self.facts + Counter(["phase"])
-        coded = [entry for entry in choice.facts or () if isinstance(entry, Factor)]
-        self._matching([factor.fact for factor in coded], still, known, (), strict=True)
-        facts = self._matching(_names(choice.facts), still, known, without, strict=asked.facts is not None)
-        factors = [
-            factor
-            for fact in facts
-            if all(fact != given.fact for given in coded)
-            for factor in factors_of(fact, self.levels[fact], self._fewest, several=fact == "classes")
-        ]
-        monitored = any(":" not in name for name in channels)
-        if not (factors or coded or channels) or (
-            not monitored and (method.reads_sequences or choice.min_bins)
-        ):
-            wanted = "monitor channels" if factors or coded or channels else "variables"
+        channels = self._chosen_channels(choice, method, strict=asked.channels is not None)
+        factors = self._chosen_factors(choice, method, channels, strict=asked.facts is not None)
+
+        has_inputs = bool(factors or channels)
+        has_monitor = any(":" not in name for name in channels)
+        needs_monitor = method.reads_sequences or choice.min_bins
+        if not has_inputs or (needs_monitor and not has_monitor):
+            wanted = "monitor channels" if has_inputs else "variables"
             raise InvalidInput("no-inputs", f"the archive has none of the {wanted} that this training needs")
+
         bin_s = choice.bin_s or 300
+        min_facts = choice.min_facts
+        if min_facts is None:
+            has_named_facts = len(factors) > len(_coded(choice))
+            min_facts = 1 if has_named_facts and not method.reads_sequences else 0
+        min_bins = choice.min_bins
+        if min_bins is None:
+            min_bins = 1 if method.reads_sequences else 0
         try:
             return InputSpec(
-                (*factors, *coded),
-                tuple(channels),
-                bin_s,
-                choice.stale_after_s or 3 * bin_s,
-                int(not method.reads_sequences and bool(factors))
-                if choice.min_facts is None
-                else choice.min_facts,
-                int(method.reads_sequences) if choice.min_bins is None else choice.min_bins,
+                factors=tuple(factors),
+                channels=tuple(channels),
+                bin_s=bin_s,
+                stale_after_s=choice.stale_after_s or 3 * bin_s,
+                min_facts=min_facts,
+                min_bins=min_bins,
             )
         except ValueError as error:
             raise InvalidInput("bad-setting", f"[inputs]: {error}") from None
 
+    def _chosen_channels(self, choice: InputChoice, method: Method, *, strict: bool) -> list[str]:
+        # To a model of rows, a result that comes once is a fact, unless it is asked for as a channel.
+        series = self.channels if method.reads_sequences or self.outcome.inputs else self.repeated
+        without = choice.without or ()
+        return self._matching(_names(choice.channels), series, self.channels, without, strict=strict)
+
+    def _chosen_factors(
+        self, choice: InputChoice, method: Method, channels: Sequence[str], *, strict: bool
+    ) -> list[Factor]:
+        """The factors of the facts that the choice names, and then those that it codes itself."""
+        moving = {*channels, "elapsed_min"} if method.reads_sequences else set()
+        static = Counter({name: count for name, count in self.facts.items() if name not in moving})
+        known = self.facts + Counter(["phase"])
+        coded = _coded(choice)
+        coded_facts = [factor.fact for factor in coded]
+        self._matching(coded_facts, static, known, (), strict=True)  # only to refuse a wrong name
+        factors = []
+        for fact in self._matching(_names(choice.facts), static, known, choice.without or (), strict=strict):
+            if fact not in coded_facts:
+                factors += factors_of(fact, self.levels[fact], self._fewest, several=fact == "classes")
+        return [*factors, *coded]
+
     @property
     def _fewest(self) -> float:
+        """How many operations must have a variable or a level for it to count as common."""
         return max(MIN_SHARE * self.operations, 3)
 
     def _matching(
@@ -128,6 +153,11 @@ class Census:
         *,
         strict: bool,
     ) -> list[str]:
+        """The variables that `names` stand for, each once, less those that match `without`.
+
+        A pattern takes the common variables of `pool`. A plain name must be in `known`: any other is refused
+        if `strict`, and otherwise dropped.
+        """
         found = []
         for name in names:
             refuse_race(name)
@@ -141,8 +171,17 @@ class Census:
                 raise InvalidInput(
                     "bad-setting", f"[inputs] names {name}, which no operation has. They have: {listed}"
                 )
-        return [name for name in dict.fromkeys(found) if not any(fnmatchcase(name, no) for no in without)]
+        distinct = dict.fromkeys(found)
+        return [name for name in distinct if not any(fnmatchcase(name, pattern) for pattern in without)]
 
 
 def _names(entries: str | Sequence[str | Factor] | None) -> list[str]:
-    return ["*"] if entries == "all" else [entry for entry in entries or () if isinstance(entry, str)]
+    """The names and patterns among a choice's entries."""
+    if entries == "all":
+        return ["*"]
+    return [entry for entry in entries or () if isinstance(entry, str)]
+
+
+def _coded(choice: InputChoice) -> list[Factor]:
+    """The factors that a choice spells out in full."""
+    return [entry for entry in choice.facts or () if isinstance(entry, Factor)]

@@ -15,6 +15,8 @@ from ..storage.archive import Archive, OperationRow
 
 
 class Labelled(NamedTuple):
+    """One operation's label, which is None while it is unknown, and whose operation it was."""
+
     patient: str
     """The id that the patient goes by, or the operation's id where no patient was named."""
     label: bool | None
@@ -64,10 +66,10 @@ def archive_labels(
     found = {}
     for row in operations:
         patient = identities.survivor(patient_ids[row.operation_id])
-        had = None
+        happened = None
         if row.began_at <= known_to:
-            had = label(outcome, events[row.operation_id], row.began_at, rule, of_patient[patient])
-        found[row.operation_id] = Labelled(patient, had, identities.group(patient))
+            happened = label(outcome, events[row.operation_id], row.began_at, rule, of_patient[patient])
+        found[row.operation_id] = Labelled(patient, happened, identities.group(patient))
     return found
 
 

@@ -20,37 +20,45 @@ _CAUTION = (Provenance.SIMULATED, Provenance.UNKNOWN, Provenance.SITE, Provenanc
 
 
 class Origin(NamedTuple):
+    """Where some data came from: its kind, and a description for people to read."""
+
     provenance: Provenance
     description: str
 
     def stated(self, provenance: str | None, description: str | None) -> "Origin":
-        """As a configuration describes the data."""
+        """This origin as a configuration describes it. Simulated data stays simulated."""
         if self.provenance is Provenance.SIMULATED:
             return self
-        return Origin(Provenance(provenance.upper()) if provenance else self[0], description or self[1])
+        kind = Provenance(provenance.upper()) if provenance else self.provenance
+        return Origin(kind, description or self.description)
 
     def after(self, earlier: "Origin") -> "Origin":
+        """The origin of a bundle that was trained on `earlier`, and then fitted to this data."""
         provenance = min(self.provenance, earlier.provenance, key=_CAUTION.index)
         return Origin(provenance, f"{earlier.description}; then fitted to {self.description}")
 
 
 def source_named(name: str) -> str:
-    """From an id or a topic. Ids count too, because what came through Kafka has only the input topic."""
+    """The source that an id or a topic points to: the simulator, a public data set or the site.
+
+    Ids count too, because what came through Kafka has only the input topic.
+    """
     if name == "simulator" or _SIMULATED_ID.search(name):
         return "simulator"
     return next((source for source in _PUBLIC if name.startswith(source)), "site")
 
 
 def source_of(journal: Sequence[Journalled]) -> str:
+    """The source of one operation, from its id and its topics. Any sign of the simulator decides it."""
     topics = {part.topic for _, entry in journal for part in (entry.samples, *entry.facts) if part}
     sources = set(map(source_named, {journal[0].entry.operation_id, *topics}))
     return next((source for source in ("simulator", *_PUBLIC) if source in sources), "site")
 
 
 def origin_of(sources: Counter[str]) -> Origin:
-    """From how many operations came from each source."""
+    """The origin of a cohort, from how many of its operations came from each source."""
     description = "; ".join(
-        f"{count:,} operations from {_DESCRIPTIONS[s]}" for s, count in sorted(sources.items())
+        f"{count:,} operations from {_DESCRIPTIONS[source]}" for source, count in sorted(sources.items())
     )
     if "simulator" in sources:
         return Origin(Provenance.SIMULATED, description)

@@ -7,6 +7,8 @@ from ..models.manifest import Manifest
 
 
 class TableFactor(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    """One column to learn from, and how its cells become a fact."""
+
     column: str
     fact: str | None = None
     """The stream's name for it. Without one it is `measure:COLUMN` or `grade:COLUMN`."""
@@ -30,6 +32,8 @@ class TableFactor(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields
 
 
 class TableLayout(Dialect, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
+    """How a table is written, and which of its columns hold the label, patient, date and factors."""
+
     label: str
     patient: str | None = None
     date: str | None = None
@@ -43,5 +47,5 @@ class TableLayout(Dialect, frozen=True, kw_only=True, omit_defaults=True, forbid
 
 
 def stored_layout(manifest: Manifest) -> TableLayout | None:
-    """Of the table that a bundle was trained on, if it was."""
+    """The layout of the table that a bundle was trained on, or None if it was not trained on one."""
     return convert(manifest.parameters["table"], TableLayout) if "table" in manifest.parameters else None

@@ -23,6 +23,7 @@ from .training_set import TrainingSet
 
 
 def check(data: TrainingSet, config: TrainingConfig) -> None:
+    """Refuse a training set with too few events, or with an input that gives the outcome away."""
     check_events(data.cohort, config.min_events, data.left_out)
     check_leaks(data.cohort, config.not_leaks, data.columns)
 
@@ -36,7 +37,10 @@ def train(
     seed: int = 0,
     progress: Progress = quietly,
 ) -> Bundle:
-    """With `start`, fit that bundle to the data instead of starting afresh."""
+    """Check the data, fit and validate a model, and wrap it as a bundle.
+
+    With `start`, fit that bundle to the data instead of starting afresh.
+    """
     if start:
         data = _new_to(start, data)
     check(data, config)
@@ -71,8 +75,12 @@ def train(
 
 
 def _new_to(bundle: Bundle, data: TrainingSet) -> TrainingSet:
-    """Its scores for its own training patients are too good to calibrate on."""
-    roster, digest = Roster.of(bundle.files), bundle.manifest.parameters.get("table_digest")
+    """The training set without the patients that the bundle was trained on.
+
+    Its scores for those patients are too good to calibrate on.
+    """
+    roster = Roster.of(bundle.files)
+    digest = bundle.manifest.parameters.get("table_digest")
     known = {patient for patient, names in data.patients.items() if any(name in roster for name in names)}
     if digest and digest == data.notes.get("table_digest"):
         known = set(data.cohort.patients)
@@ -82,6 +90,7 @@ def _new_to(bundle: Bundle, data: TrainingSet) -> TrainingSet:
 
 
 def validation(cohort: Cohort, held_out: HeldOut) -> dict[str, Any]:
+    """The held-out figures and their intervals, as a manifest records them."""
     tested = cohort.take(held_out.cases)
     found = figures(tested.labels, held_out.probabilities, held_out.thresholds)
     bounds = intervals(tested.labels, held_out.probabilities, tested.patients, draws=200)
@@ -103,16 +112,23 @@ def unseen(test: Cohort, trained: Cohort) -> Cohort:
 
 
 def prepare_destination(folder: Path) -> None:
-    """Before the work, so that a bad path does not lose it."""
+    """Refuse a path that cannot take a bundle, and make its parent folder.
+
+    Call it before the work, so that a bad path does not lose it.
+    """
     if str(folder).startswith("shipped:"):
         raise InvalidInput("bad-setting", f"{folder} is a shipped bundle's name: give --out a folder")
-    if folder.is_file() or (folder.is_dir() and any(folder.iterdir()) and not (folder / "digest").is_file()):
+    holds_other_files = folder.is_dir() and any(folder.iterdir()) and not (folder / "digest").is_file()
+    if folder.is_file() or holds_other_files:
         raise InvalidInput("bad-setting", f"{folder} exists and is not a bundle: name another --out")
     folder.parent.mkdir(parents=True, exist_ok=True)
 
 
 def replace_bundle(folder: Path, bundle: Bundle) -> None:
-    """An older bundle's files go with it: they may describe patients whom the new one does not."""
+    """Write the bundle to `folder`, in place of any that is there.
+
+    The older bundle's files are deleted: they may describe patients whom the new one does not.
+    """
     with suppress(InvalidInput):
         for name in Bundle.read(folder).files:
             (folder / name).unlink()
@@ -120,4 +136,5 @@ def replace_bundle(folder: Path, bundle: Bundle) -> None:
 
 
 def _short(value: float | None) -> float | None:
+    """A float to five significant figures. Any other value stays as it is."""
     return float(f"{value:.5g}") if isinstance(value, float) else value

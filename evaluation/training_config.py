@@ -26,8 +26,10 @@ class InputChoice(Struct, frozen=True, forbid_unknown_fields=True):
     min_bins: Count | None = None
 
     def over(self, other: "InputChoice") -> "InputChoice":
-        given = {name: getattr(self, name) for name in InputChoice.__struct_fields__}
-        return msgspec.structs.replace(other, **{k: v for k, v in given.items() if v is not None})
+        """This choice, with `other` filling in whatever it leaves unsaid."""
+        fields = {name: getattr(self, name) for name in InputChoice.__struct_fields__}
+        given = {name: value for name, value in fields.items() if value is not None}
+        return msgspec.structs.replace(other, **given)
 
 
 def _with_method_tables(base: type[Struct], kind: Any, default: Any) -> Any:
@@ -36,7 +38,7 @@ def _with_method_tables(base: type[Struct], kind: Any, default: Any) -> Any:
 
 
 class _Strict(Struct, frozen=True, forbid_unknown_fields=True):
-    """Its subclasses inherit these options."""
+    """A frozen struct that refuses unknown fields. Its subclasses inherit these options."""
 
 
 class InputsTable(_with_method_tables(InputChoice, InputChoice, InputChoice())):  # type: ignore[misc]
@@ -58,7 +60,7 @@ class TrainingConfig(_with_method_tables(_Strict, dict[str, Any], {})):  # type:
     table: TableLayout | None = None
 
     def choice(self, method: MethodName) -> InputChoice:
-        """What the file itself asks for."""
+        """The inputs that the file itself asks for: `[inputs.METHOD]` over `[inputs]`, with no defaults."""
         own: InputChoice = getattr(self.inputs, method)
         return own.over(self.inputs.over(InputChoice()))
 
@@ -69,11 +71,14 @@ class TrainingConfig(_with_method_tables(_Strict, dict[str, Any], {})):  # type:
 
     @property
     def needs_table(self) -> bool:
-        """It describes a table and no archive, so its inputs and provenance would not be the archive's."""
+        """Whether the file describes a table and no archive.
+
+        Its inputs and provenance would then not be the archive's.
+        """
         return self.table is not None and self.inputs == InputsTable()
 
     def continuing(self, manifest: Manifest) -> "TrainingConfig":
-        """For `--from`: the bundle's outcome and table columns, unless this file has its own."""
+        """This configuration for `--from`: it takes the bundle's label rule and table, if it has none."""
         label = self.label if self.label != LabelRule() else msgspec.convert(manifest.label, LabelRule)
         return msgspec.structs.replace(self, label=label, table=self.table or stored_layout(manifest))
 

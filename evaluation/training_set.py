@@ -26,10 +26,12 @@ from .replay.source import ReplaySource
 from .training_config import TrainingConfig
 
 MOMENTS = 8
-"""Kept for each operation."""
+"""The most moments that are kept for each operation."""
 
 
 class TrainingSet(NamedTuple):
+    """A cohort to train on, with what a bundle must record about where it came from."""
+
     cohort: Cohort
     origin: Origin
     left_out: dict[str, int]
@@ -67,18 +69,20 @@ class _ShownInputs(NamedTuple):
 
 @dataclass
 class _InputsJob:
-    """A job for `map_chunks`."""
+    """A job for `map_chunks` that replays journals, and keeps what a model would have been shown."""
 
     source: ReplaySource
     recorder: _Recorder
     settings: EngineSettings | None
 
     def __call__(self, operation_ids: Sequence[str]) -> dict[str, _ShownInputs]:
-        """Without the operations that were never scored."""
-        engine, shown = Engine([], [self.recorder], self.settings), {}
+        """What each operation showed the model, by id. Those that were never scored are left out."""
+        engine = Engine([], [self.recorder], self.settings)
+        shown = {}
         for journal in self.source.archive.journals(operation_ids):
             engine.fold(journal)
-            seen, self.recorder.seen = self.recorder.seen, []
+            seen = self.recorder.seen
+            self.recorder.seen = []
             if seen:
                 shown[seen[-1].operation_id] = _ShownInputs(
                     _sampled(seen), _statics(seen), source_of(journal)
@@ -97,7 +101,10 @@ def training_set(
     settings: EngineSettings | None = None,
     progress: Progress = quietly,
 ) -> TrainingSet:
-    """With `spec`, an existing bundle's inputs; otherwise those that `config` chooses."""
+    """Label the archive's operations, or only `rows`, and replay them into a cohort.
+
+    With `spec`, the inputs are an existing bundle's; otherwise they are those that `config` chooses.
+    """
     METHODS[method].check_settings(config.settings(method))  # before the replay, not minutes after
     operations = archive.operations() if rows is None else rows
     labels = archive_labels(archive, operations, outcome, config.label)
@@ -115,24 +122,38 @@ def training_set(
             progress("Finding the variables", done, len(labelled))
         spec = census.spec(config.choice(method), METHODS[method])
 
-    recorder = _Recorder(Identity("training", outcome, method, Provenance.UNKNOWN, 0.5), spec)
-    job = _InputsJob(
-        ReplaySource(archive.engine.url.render_as_string(hide_password=False)), recorder, settings
+    identity = Identity(
+        digest="training", outcome=outcome, method=method, provenance=Provenance.UNKNOWN, threshold=0.5
     )
+    url = archive.engine.url.render_as_string(hide_password=False)
+    job = _InputsJob(ReplaySource(url), _Recorder(identity, spec), settings)
     cases: list[Case] = []
     sources: Counter[str] = Counter()
     for chunks, shown in enumerate(map_chunks(job, list(labelled)), 1):
-        for key, (moments, statics, source) in shown.items():
-            patient, had, _ = labels[key]
-            cases.append(Case(key, patient, labelled[key].began_at, bool(had), moments, statics))
+        for operation_id, (moments, statics, source) in shown.items():
+            case = Case(
+                operation_id=operation_id,
+                patient=labels[operation_id].patient,
+                date=labelled[operation_id].began_at,
+                label=bool(labels[operation_id].label),
+                moments=moments,
+                statics=statics,
+            )
+            cases.append(case)
             sources[source] += 1
         progress("Replaying operations", min(chunks * CHUNK, len(labelled)), len(labelled))
+
     left_out = {"no label": len(operations) - len(labelled), "never scored": len(labelled) - len(cases)}
     patients: dict[str, set[str]] = defaultdict(set)
     for case in cases:
         patients[case.patient] |= labels[case.operation_id].aliases
-    cohort, pin = Cohort(outcome, spec, cases), pinned_in(archive.engine).get(KEY)
-    return TrainingSet(cohort, origin_of(sources), left_out, patients, key_pin=pin)
+    return TrainingSet(
+        cohort=Cohort(outcome, spec, cases),
+        origin=origin_of(sources),
+        left_out=left_out,
+        patients=patients,
+        key_pin=pinned_in(archive.engine).get(KEY),
+    )
 
 
 def _check_follow_up(
@@ -166,6 +187,7 @@ def _sampled(seen: Sequence[Inputs]) -> tuple[Inputs, ...]:
 
 
 def _statics(seen: Sequence[Inputs]) -> Floats:
+    """[bins, factors]: the factors as they were known in each of the operation's bins."""
     last = seen[-1]
     statics = np.full((len(last.bins), len(last.static)), np.nan)
     for inputs in seen:

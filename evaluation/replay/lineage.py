@@ -3,6 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from itertools import combinations, pairwise
+from operator import attrgetter
 from typing import NamedTuple
 
 import msgspec
@@ -29,7 +30,10 @@ Lineage = Sequence[Change]
 
 
 def recorded(source: ReplaySource, operation_ids: Sequence[str]) -> dict[str, list[Change]]:
-    """In order of offset. An operation that no worker has scored has none."""
+    """The changes of setup that are on record for each operation, in order of offset.
+
+    An operation that no worker has scored has none.
+    """
     changes: dict[str, list[Change]] = {operation_id: [] for operation_id in operation_ids}
     for event in source.archive.events(tables.setups, SetupEvent, operation_ids):
         setup = msgspec.json.decode(event.setup, type=Setup)
@@ -38,6 +42,7 @@ def recorded(source: ReplaySource, operation_ids: Sequence[str]) -> dict[str, li
 
 
 def missing_bundles(source: ReplaySource, changes: Sequence[Change]) -> set[str]:
+    """The digests of the bundles that these changes name, and that the source cannot find."""
     missing = set()
     for digest in {digest for _, setup in changes for digest in (*setup.models, *setup.shadows)}:
         try:
@@ -70,13 +75,20 @@ def follow(
         batches: dict[bytes, tuple[Setup, list[Journalled]]] = {}
         for journal, lineage in runs:
             if stage < len(lineage):
-                start, setup = lineage[stage]
-                end = lineage[stage + 1].offset if stage + 1 < len(lineage) else NEVER
-                first, last = (bisect_left(journal, at, key=lambda j: j.offset) for at in (start, end))
-                batches.setdefault(msgspec.json.encode(setup), (setup, []))[1].extend(journal[first:last])
+                setup = lineage[stage].setup
+                _, entries = batches.setdefault(msgspec.json.encode(setup), (setup, []))
+                entries.extend(_entries_in_stage(journal, lineage, stage))
         for setup, entries in batches.values():
             engine = source.engine(setup)
             engine.operations = operations
             for output in engine.fold(entries):
                 outputs[output.operation_id].append(output)
     return outputs
+
+
+def _entries_in_stage(journal: Sequence[Journalled], lineage: Lineage, stage: int) -> Sequence[Journalled]:
+    """The part of a journal from one change of setup up to the next."""
+    end = lineage[stage + 1].offset if stage + 1 < len(lineage) else NEVER
+    first = bisect_left(journal, lineage[stage].offset, key=attrgetter("offset"))
+    last = bisect_left(journal, end, key=attrgetter("offset"))
+    return journal[first:last]

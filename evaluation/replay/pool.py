@@ -32,7 +32,9 @@ def map_chunks(
 ) -> Iterator[T]:
     """The job's result for each chunk of operations, in order. Each process gets one copy of the job."""
     chunks = chunked(operation_ids)
-    processes = min(processes or min(cores(), len(chunks) // _CHUNKS_PER_PROCESS), len(chunks))
+    if not processes:
+        processes = min(cores(), len(chunks) // _CHUNKS_PER_PROCESS)
+    processes = min(processes, len(chunks))
     if processes > 1:
         results = _in_processes(job, chunks, processes)
     else:
@@ -44,12 +46,14 @@ def map_chunks(
 
 
 def chunked(operation_ids: Sequence[str]) -> list[Sequence[str]]:
+    """The ids in order, cut into runs of at most `CHUNK`."""
     return [operation_ids[first : first + CHUNK] for first in range(0, len(operation_ids), CHUNK)]
 
 
 def _in_processes(job: Job[T], chunks: list[Sequence[str]], processes: int) -> Iterator[T]:
+    """Each chunk's result in order, with only about two chunks for each process under way at once."""
     # Spawned, because neither a database connection nor OpenMP survives a fork.
-    with ProcessPoolExecutor(processes, get_context("spawn"), _adopt, (job,)) as pool:
+    with ProcessPoolExecutor(processes, get_context("spawn"), initializer=_adopt, initargs=(job,)) as pool:
         running: deque[Future[T]] = deque()
         for chunk in chunks:
             running.append(pool.submit(_run, chunk))
@@ -60,6 +64,7 @@ def _in_processes(job: Job[T], chunks: list[Sequence[str]], processes: int) -> I
 
 
 def _adopt(job: Job[Any]) -> None:
+    """Set up a new process: keep its copy of the job, and hold it to one thread."""
     global _job
     _job = job
     os.environ["OMP_NUM_THREADS"] = "1"  # for torch and LightGBM, which are yet to be loaded
@@ -71,6 +76,7 @@ def _run(chunk: Sequence[str]) -> Any:
 
 
 def _uncollected(job: Job[T], chunk: Sequence[str]) -> T:
+    """Run the job on one chunk with the garbage collector off."""
     # Journals are many small objects with no cycles. Searching them for garbage takes a quarter of the time.
     gc.disable()
     try:

@@ -28,6 +28,8 @@ ID_SUFFIX = "-replay"
 
 
 class Republished(NamedTuple):
+    """What a replay sent to Kafka, under which topic prefix, and how far it moved the times."""
+
     operations: int
     records: int
     prefix: str
@@ -37,9 +39,9 @@ class Republished(NamedTuple):
 def replay_cluster(live: Cluster, prefix: str | None) -> Cluster:
     """The same brokers, under topics that the live workers do not read."""
     target = replace(live, prefix=prefix or f"{live.prefix}-replay", topic_names={})
-    if target.prefix == live.prefix or {target.topics.vitals, target.topics.his} & {
-        *vars(live.topics).values()
-    }:
+    input_topics = {target.topics.vitals, target.topics.his}
+    live_topics = set(vars(live.topics).values())
+    if target.prefix == live.prefix or input_topics & live_topics:
         raise InvalidInput(
             "bad-setting", f"{target.prefix} names the live topics, where a replay would raise real alerts"
         )
@@ -53,15 +55,20 @@ async def republish(
     speed: float,
     progress: OnOperationsDone,
 ) -> Republished:
-    """`operations` in the order that they began."""
-    ids, start = [row.operation_id for row in operations], operations[0].began_at
+    """Publish the operations' inputs again, under new ids, at `speed` times their real pace.
+
+    `operations` must be in the order that they began.
+    """
+    ids = [row.operation_id for row in operations]
+    start = operations[0].began_at
     await create_topics(cluster)
     # A paced replay ends with the last operation: waiting for its follow-up would take weeks.
     end = max(_ends_at(journal, follow_up=speed == inf) for journal in archive.journals(ids))
     # The workers refuse times in the future, so a fast replay starts in the past and catches up.
     lead = max(end - start, 0) * max(1 - 1 / speed, 0)
     # Samples are reduced minute by minute, so a shift by whole minutes leaves the scores as they were.
-    shift, deidentifier = int(wall_clock() - lead - start) // MINUTE * MINUTE, Deidentifier()
+    shift = int(wall_clock() - lead - start) // MINUTE * MINUTE
+    deidentifier = Deidentifier()
 
     def recordings() -> Iterator[Recording]:
         for journal in archive.journals(ids):
@@ -77,30 +84,39 @@ async def republish(
 
 
 def _ends_at(journal: list[Journalled], *, follow_up: bool) -> int:
+    """The time of an operation's last input.
+
+    Follow-up events count only with `follow_up`, but pain scores always do.
+    """
     samples = (entry.samples.last_at for _, entry in journal if entry.samples)
     events = (fact.event for _, entry in journal for fact in entry.facts)
-    times = (e.known_at for e in events if follow_up or e.pain or not kind_of(e).follow_up)
+    times = (event.known_at for event in events if follow_up or event.pain or not kind_of(event).follow_up)
     return max([*samples, *times], default=0)
 
 
 def _as_they_arrived(
     key: str, entries: list[JournalEntry], deidentifier: Deidentifier, shift: int
 ) -> list[HisEvent]:
-    """An event that came behind the monitor without saying so is marked as charted when it came."""
-    reach = list(
-        accumulate((entry.samples.last_at + shift if entry.samples else 0 for entry in entries), max)
-    )
+    """An operation's HIS events, de-identified and shifted, in the order that they became known.
+
+    An event that came behind the monitor without saying so is marked as charted when it came.
+    """
+    sample_times = (entry.samples.last_at + shift if entry.samples else 0 for entry in entries)
+    latest_sample_at = list(accumulate(sample_times, max))
     arrived: dict[tuple[str, int], int] = {}
     events = []
     for number, event in deidentifier.events(entries, shift):
-        at = arrived.setdefault((event.event_id, event.revision), reach[number])
+        at = arrived.setdefault((event.event_id, event.revision), latest_sample_at[number])
         recorded_at = at if event.recorded_at is None and at > event.occurred_at else event.recorded_at
         events.append(msgspec.structs.replace(event, operation_id=key, recorded_at=recorded_at))
     return sorted(events, key=lambda event: event.known_at)
 
 
 def _samples(operation_id: str, packs: list[Samples], shift: int) -> Recording:
-    """In the order of the journal, late ones and repeats included."""
+    """An operation's samples, shifted, without those that a later pack replaces.
+
+    They are in the order of the journal, late ones and repeats included.
+    """
     rows, extra = Block.joined([pack.block for pack in packs])
     stands = np.ones(len(rows), bool)
     earlier = 0

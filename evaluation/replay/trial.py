@@ -21,6 +21,8 @@ COUNTS = ("scores", "without_score", "alerts", "operations_alerted")
 
 @dataclass
 class Tally:
+    """What a replay would have published: the monitor's alerts, and each bundle's `COUNTS`."""
+
     operations: int = 0
     never_scored: int = 0
     """Left out, because no bundle was named and none is on record for them."""
@@ -35,6 +37,7 @@ class Tally:
             self.bundles[identity].update(counts)
 
     def figures(self) -> dict[str, Any]:
+        """The counts as plain values, ready for JSON."""
         return {
             "operations": self.operations,
             "never_scored": self.never_scored,
@@ -54,13 +57,17 @@ def side_by_side(
     for identity in dict.fromkeys(identities):
         lane = next((lane for lane in lanes if identity.outcome not in lane), None)
         if lane is None:
-            lanes.append(lane := {})
+            lane = {}
+            lanes.append(lane)
         lane[identity.outcome] = identity.digest
     return [Setup(tuple(lane.values()), (), settings, policy) for lane in lanes]
 
 
 def require_recorded(source: ReplaySource, operation_ids: Sequence[str]) -> None:
-    """Replaying nothing must not pass for a run that raised no alert."""
+    """Refuse operations of which none has a setup on record.
+
+    Replaying nothing must not pass for a run that raised no alert.
+    """
     if not any(any(recorded(source, chunk).values()) for chunk in chunked(operation_ids)):
         raise InvalidInput(
             "bad-setting",
@@ -78,14 +85,14 @@ def replay(
     processes: int | None = None,
     progress: OnOperationsDone | None = None,
 ) -> Tally:
-    """Without `setups`, each operation follows its recorded ones, with `policy` in place of theirs if given.
+    """Run the operations through the engine under each of `setups`, and count what comes out.
 
+    Without `setups`, each operation follows its recorded ones, with `policy` in place of theirs if given.
     `out` gets every risk event and alert as a line of JSON.
     """
     total = Tally()
-    for tally, lines in map_chunks(
-        _Trial(source, setups, policy, bool(out)), operation_ids, processes, progress
-    ):
+    job = _Trial(source, setups, policy, keep_events=bool(out))
+    for tally, lines in map_chunks(job, operation_ids, processes, progress):
         total.add(tally)
         if out:
             out.write(lines)
@@ -94,46 +101,59 @@ def replay(
 
 @dataclass
 class _Trial:
+    """A job for `map_chunks`. A lane is what one setup gives for each operation."""
+
     source: ReplaySource
     setups: Sequence[Setup]
     policy: AlertPolicy | None
     keep_events: bool
 
     def __call__(self, operation_ids: Sequence[str]) -> tuple[Tally, bytes]:
-        if self.setups:
-            journals = list(self.source.archive.journals(operation_ids))
-            lanes = [
-                follow(self.source, [(j, [Change(0, setup)]) for j in journals]) for setup in self.setups
-            ]
-        else:
-            lanes = [follow(self.source, self._as_recorded(operation_ids))]
-        tally = Tally(len(lanes[0]), len(operation_ids) - len(lanes[0]))
+        """The chunk's counts, and its events as JSON lines if they are kept."""
+        first, *others = self._lanes(operation_ids)
+        tally = Tally(operations=len(first), never_scored=len(operation_ids) - len(first))
         events: list[dict[str, Any]] = []
-        for key in lanes[0]:
+        for operation_id, outputs in first.items():
             # Every lane hears the same silence, so the first speaks for the monitor.
-            outputs = [e for i, lane in enumerate(lanes) for e in lane[key] if not (i and _of_monitor(e))]
+            for lane in others:
+                outputs += [event for event in lane[operation_id] if not _of_monitor(event)]
             self._count(outputs, tally)
             if self.keep_events:
-                kept = (e for e in outputs if isinstance(e, RiskEvent | AlertEvent))
-                events += ({"type": type(e).__name__, **msgspec.structs.asdict(e)} for e in kept)
+                kept = (event for event in outputs if isinstance(event, RiskEvent | AlertEvent))
+                events += ({"type": type(event).__name__, **msgspec.structs.asdict(event)} for event in kept)
         return tally, msgspec.json.Encoder().encode_lines(events)
 
+    def _lanes(self, operation_ids: Sequence[str]) -> list[dict[str, list[Output]]]:
+        """A lane for each setup. Without setups there is one, in which each operation follows its own."""
+        if not self.setups:
+            return [follow(self.source, self._as_recorded(operation_ids))]
+        journals = list(self.source.archive.journals(operation_ids))
+        lanes = []
+        for setup in self.setups:
+            runs = [(journal, [Change(0, setup)]) for journal in journals]
+            lanes.append(follow(self.source, runs))
+        return lanes
+
     def _as_recorded(self, operation_ids: Sequence[str]) -> list[tuple[list[Journalled], list[Change]]]:
-        courses = {}
-        for key, changes in recorded(self.source, operation_ids).items():
-            if missing := missing_bundles(self.source, changes):
+        """Each scored operation's journal, with its fullest lineage under the trial's policy."""
+        lineage_of = {}
+        for operation_id, changes in recorded(self.source, operation_ids).items():
+            missing = missing_bundles(self.source, changes)
+            if missing:
                 raise InvalidInput(
                     "bad-bundle",
-                    f"operation {key} was scored by bundle {min(missing)}, which is not archived",
+                    f"operation {operation_id} was scored by bundle {min(missing)}, which is not archived",
                 )
             if changes:
-                courses[key] = [
+                lineage_of[operation_id] = [
                     Change(offset, msgspec.structs.replace(setup, policy=self.policy or setup.policy))
                     for offset, setup in next(lineages(changes))
                 ]
-        return [(j, courses[j[0].entry.operation_id]) for j in self.source.archive.journals(list(courses))]
+        journals = self.source.archive.journals(list(lineage_of))
+        return [(journal, lineage_of[journal[0].entry.operation_id]) for journal in journals]
 
     def _count(self, outputs: list[Output], tally: Tally) -> None:
+        """Add one operation's scores and raised alerts to the tally."""
         counts: dict[str, Counter[str]] = defaultdict(Counter)
         for event in outputs:
             if isinstance(event, RiskEvent):

@@ -36,6 +36,11 @@ _COMPARED: dict[Any, type[ComparedEvent]] = {
 
 
 class Mismatch(NamedTuple):
+    """An event on which the archive and the replay disagree.
+
+    It is `missing` if only the replay gives it, and `extra` if only the archive has it.
+    """
+
     operation_id: str
     journal_offset: int
     table: str
@@ -52,6 +57,8 @@ class Mismatch(NamedTuple):
 
 @dataclass
 class Verdict:
+    """How a replay compares with what was published, for one operation or summed over many."""
+
     operations: int = 0
     """Those that were replayed."""
     never_scored: int = 0
@@ -74,11 +81,12 @@ class Verdict:
 
     @property
     def passed(self) -> bool:
+        """Whether nothing differed, and no bundle was missing."""
         return not self.mismatched and not self.missing_bundles
 
     @property
     def verified(self) -> bool:
-        """Finding no fault shows nothing unless something was compared."""
+        """Whether it passed and compared something. Finding no fault in no events shows nothing."""
         return self.passed and self.compared > 0
 
     def add(self, other: "Verdict") -> None:
@@ -92,6 +100,7 @@ class Verdict:
         self.missing_bundles += other.missing_bundles
 
     def figures(self) -> dict[str, Any]:
+        """The verdict as plain values, ready for JSON."""
         return {
             "verified": self.verified,
             "operations": self.operations,
@@ -113,8 +122,13 @@ def verify(
     processes: int | None = None,
     progress: OnOperationsDone | None = None,
 ) -> Verdict:
+    """Replay the operations as they were scored, and compare every event with the archive's.
+
+    An operation that fails while its events may still be on their way gets a second look.
+    """
     with source.archive.engine.connect() as connection:
-        total = Verdict(erased=connection.scalar(select(func.count()).select_from(tables.erased)) or 0)
+        erased = connection.scalar(select(func.count()).select_from(tables.erased))
+    total = Verdict(erased=erased or 0)
     doubtful = []
     for verdicts in map_chunks(_Check(source), operation_ids, processes, progress):
         for operation_id, verdict, in_flight in verdicts:
@@ -133,16 +147,16 @@ def verify(
 
 @dataclass
 class _Check:
+    """A job for `map_chunks` that verifies each operation."""
+
     source: ReplaySource
 
     def __call__(self, operation_ids: Sequence[str]) -> list[tuple[str, Verdict, bool]]:
         """Each operation's verdict, and whether its journal is still growing."""
-        source, recent = self.source, round(time.time() * SECOND) - IN_FLIGHT
+        source = self.source
+        recent = round(time.time() * SECOND) - IN_FLIGHT
         # Effects are read before their causes, so that a cause is the less likely to be absent.
-        published: dict[str, list[ComparedEvent]] = defaultdict(list)
-        for table, kind in _COMPARED.items():
-            for event in source.archive.events(table, kind, operation_ids):
-                published[event.operation_id].append(event)
+        published = self._published(operation_ids)
         changes = recorded(source, operation_ids)
         scored = [key for key in operation_ids if changes[key] or published[key]]
         journals = {journal[0].entry.operation_id: journal for journal in source.archive.journals(scored)}
@@ -154,59 +168,84 @@ class _Check:
         for key in operation_ids:
             journal = journals.get(key)
             if journal is None:
-                verdict = Verdict(never_scored=int(key not in scored), pending=len(published[key]))
+                verdict = Verdict(never_scored=0 if key in scored else 1, pending=len(published[key]))
             elif missing[key]:
                 verdict = Verdict(missing_bundles=Counter(missing[key]))
             else:
                 verdict = _judge(journal, published[key], [replayed.get(key, [])], recent)
                 if not verdict.passed and len(changes[key]) > 1:
                     verdict = _judge(journal, published[key], self._branches(journal, changes[key]), recent)
-            verdict.other_revision = int(any(setup.revision != REVISION for _, setup in changes[key]))
-            verdicts.append((key, verdict, journal is not None and journal[-1].entry.received_at > recent))
+            if any(setup.revision != REVISION for _, setup in changes[key]):
+                verdict.other_revision = 1
+            in_flight = journal is not None and journal[-1].entry.received_at > recent
+            verdicts.append((key, verdict, in_flight))
         return verdicts
 
+    def _published(self, operation_ids: Sequence[str]) -> dict[str, list[ComparedEvent]]:
+        """The archive's scores, alerts and notices, by operation. One that has none gives an empty list."""
+        published: dict[str, list[ComparedEvent]] = defaultdict(list)
+        for table, kind in _COMPARED.items():
+            for event in self.source.archive.events(table, kind, operation_ids):
+                published[event.operation_id].append(event)
+        return published
+
     def _branches(self, journal: list[Journalled], changes: list[Change]) -> list[list[Output]]:
-        courses = islice(lineages(changes), MAX_LINEAGES)
-        return [
-            outputs for course in courses for outputs in follow(self.source, [(journal, course)]).values()
-        ]
+        """What the journal gives along each of its lineages, up to `MAX_LINEAGES` of them."""
+        branches: list[list[Output]] = []
+        for lineage in islice(lineages(changes), MAX_LINEAGES):
+            branches.extend(follow(self.source, [(journal, lineage)]).values())
+        return branches
 
 
 def _judge(
     journal: list[Journalled], published: list[ComparedEvent], branches: list[list[Output]], recent: int
 ) -> Verdict:
-    """Each published event must come from some branch, and one branch must have been published whole."""
-    replays = [{e.event_id: e for e in outputs if isinstance(e, ComparedEvent)} for outputs in branches]
+    """One operation's verdict.
+
+    Each published event must come from some branch, and one branch must have been published whole.
+    """
+    replays = [
+        {event.event_id: event for event in outputs if isinstance(event, ComparedEvent)}
+        for outputs in branches
+    ]
     comparable = [event for event in published if event.journal_offset <= journal[-1].offset]
-    differences = [found for event in comparable if (found := _unmatched(event, replays))]
+    mismatches = []
+    for event in comparable:
+        mismatch = _unmatched(event, replays)
+        if mismatch:
+            mismatches.append(mismatch)
 
     ids = {event.event_id for event in published}
-    absent = min(([e for e in replay.values() if e.event_id not in ids] for replay in replays), key=len)
+    unpublished = ([event for event in replay.values() if event.event_id not in ids] for replay in replays)
+    absent = min(unpublished, key=len)
     lost = list(_overdue(absent, journal, published, recent)) if absent else []
-    differences += (
-        _difference(event, "missing", "the replay gives it, the archive lacks it") for event in lost
-    )
+    for event in lost:
+        mismatches.append(_mismatch(event, "missing", "the replay gives it, the archive lacks it"))
     return Verdict(
         operations=1,
         compared=len(comparable) + len(lost),
         pending=len(published) - len(comparable) + len(absent) - len(lost),
-        kinds=Counter(difference.kind for difference in differences),
-        first=min(differences, default=None, key=lambda d: (d.journal_offset, d.kind != "different")),
+        kinds=Counter(mismatch.kind for mismatch in mismatches),
+        first=min(mismatches, default=None, key=lambda one: (one.journal_offset, one.kind != "different")),
     )
 
 
 def _unmatched(event: ComparedEvent, replays: list[dict[str, ComparedEvent]]) -> Mismatch | None:
+    """How a published event fails to match, or None if some replay gives the same event."""
     twins = [replay[event.event_id] for replay in replays if event.event_id in replay]
     if not twins:
-        return _difference(event, "extra", "the archive has it, the replay does not give it")
+        return _mismatch(event, "extra", "the archive has it, the replay does not give it")
     details = [_contrast(event, twin, "") for twin in twins]
-    return _difference(event, "different", details[0]) if all(details) else None
+    return _mismatch(event, "different", details[0]) if all(details) else None
 
 
 def _overdue(
     absent: list[ComparedEvent], journal: list[Journalled], published: list[ComparedEvent], recent: int
 ) -> Iterator[ComparedEvent]:
-    """A topic keeps an operation's events in order, so one that a later one has overtaken is not coming."""
+    """The absent events that are not coming: those of entries no later than `recent`, and those overtaken.
+
+    A topic keeps an operation's events in order, so none arrives after a later one.
+    """
     received = {offset: entry.received_at for offset, entry in journal}
     reached = {table_for(event): event.journal_offset for event in published}
     for event in absent:
@@ -223,16 +262,24 @@ def _contrast(published: Any, replayed: Any, path: str) -> str:
         if abs(published - replayed) <= TOLERANCE:
             return ""
     elif isinstance(published, msgspec.Struct):
-        pairs = ((getattr(published, n), getattr(replayed, n), n) for n in published.__struct_fields__)
-        return next(filter(None, (_contrast(a, b, f"{path}.{name}") for a, b, name in pairs)), "")
+        details = (
+            _contrast(getattr(published, name), getattr(replayed, name), f"{path}.{name}")
+            for name in published.__struct_fields__
+        )
+        return next(filter(None, details), "")
     elif isinstance(published, tuple) and len(published) == len(replayed):
         items = enumerate(zip(published, replayed, strict=True))
-        return next(filter(None, (_contrast(a, b, f"{path}[{i}]") for i, (a, b) in items)), "")
+        details = (_contrast(item, twin, f"{path}[{index}]") for index, (item, twin) in items)
+        return next(filter(None, details), "")
     return f"{path.lstrip('.')} was published as {published}, and replays as {replayed}"
 
 
-def _difference(
-    event: ComparedEvent, kind: Literal["different", "missing", "extra"], detail: str
-) -> Mismatch:
-    table = table_for(event).name
-    return Mismatch(event.operation_id, event.journal_offset, table, event.event_id, kind, detail)
+def _mismatch(event: ComparedEvent, kind: Literal["different", "missing", "extra"], detail: str) -> Mismatch:
+    return Mismatch(
+        operation_id=event.operation_id,
+        journal_offset=event.journal_offset,
+        table=table_for(event).name,
+        event_id=event.event_id,
+        kind=kind,
+        detail=detail,
+    )

@@ -22,13 +22,15 @@ HEADLINE = ("auroc", "auprc", "brier")
 
 
 class Options(msgspec.Struct, frozen=True):
+    """How a report is made: the alert budget, the smallest count a cell may show, and bootstrap draws."""
+
     budget: Budget | None = None
     min_cell: int = 10
     draws: int = 500
 
 
 class Judged(msgspec.Struct):
-    """One bundle."""
+    """All that a report says of one bundle. `hl` and `hl_p` are the Hosmer-Lemeshow test."""
 
     name: str
     digest: str
@@ -46,6 +48,8 @@ class Judged(msgspec.Struct):
 
 
 class Report(msgspec.Struct):
+    """The findings on one or more bundles, for one outcome. Its fields are the keys of the JSON."""
+
     format: int
     outcome: OutcomeName
     label: LabelRule
@@ -62,7 +66,7 @@ class Report(msgspec.Struct):
     months: list[Month]
 
     def json(self) -> bytes:
-        """With one bundle, its main figures are also at the top level."""
+        """The report as indented JSON. With one bundle, its main figures are also at the top level."""
         top: dict[str, Any] = {}
         if len(self.bundles) == 1:
             (only,) = self.bundles
@@ -71,6 +75,7 @@ class Report(msgspec.Struct):
 
 
 def judge(sample: Sample, options: Options) -> Report:
+    """Work out every figure of the report. A sample in which no operation can be judged is refused."""
     coverage = sample.coverage()
     if not coverage.evaluated:
         raise InvalidInput(
@@ -83,39 +88,42 @@ def judge(sample: Sample, options: Options) -> Report:
     stages = over_time(sample, options.draws)
     bundles = []
     for index, (name, bundle) in enumerate(sample.contenders):
-        manifest, risks = bundle.manifest, sample.risks[index]
+        manifest = bundle.manifest
+        risks = sample.risks[index]
+        hl, hl_p = metrics.hosmer_lemeshow(sample.labels, risks)
         bundles.append(
             Judged(
-                name,
-                bundle.digest,
-                manifest.method,
-                manifest.provenance,
-                manifest.trained_on,
-                sample.policy.levels(manifest.outcome, manifest.threshold),
-                figures[index],
-                *metrics.hosmer_lemeshow(sample.labels, risks),
-                calibration_curve(sample.labels, risks),
-                stages[index],
-                burden(sample, index, options.budget, options.draws),
-                _drift(sample, index),
+                name=name,
+                digest=bundle.digest,
+                method=manifest.method,
+                provenance=manifest.provenance,
+                trained_on=manifest.trained_on,
+                levels=sample.policy.levels(manifest.outcome, manifest.threshold),
+                figures=figures[index],
+                hl=hl,
+                hl_p=hl_p,
+                calibration=calibration_curve(sample.labels, risks),
+                over_time=stages[index],
+                alerts=burden(sample, index, options.budget, options.draws),
+                drift=_drift(sample, index),
             )
         )
     dates = [subject.date for subject in sample.judged if subject.date is not None]
     first = sample.contenders[0].bundle
     return Report(
-        FORMAT,
-        first.manifest.outcome,
-        label_rule(first),
-        sample.origin.description,
-        sample.origin.provenance is Provenance.SIMULATED,
-        min(dates, default=None),
-        max(dates, default=None),
-        options,
-        coverage,
-        bundles,
-        differences,
-        subgroups(sample, options.min_cell, options.draws),
-        months(sample, options.min_cell, options.draws),
+        format=FORMAT,
+        outcome=first.manifest.outcome,
+        label=label_rule(first),
+        selected_from=sample.origin.description,
+        simulated=sample.origin.provenance is Provenance.SIMULATED,
+        first_at=min(dates, default=None),
+        last_at=max(dates, default=None),
+        options=options,
+        coverage=coverage,
+        bundles=bundles,
+        differences=differences,
+        subgroups=subgroups(sample, options.min_cell, options.draws),
+        months=months(sample, options.min_cell, options.draws),
     )
 
 
@@ -133,11 +141,11 @@ def score_lines(sample: Sample) -> bytes:
 
 
 def _drift(sample: Sample, index: int) -> list[Drift]:
+    """How far the scored operations have moved from one contender's training cohort."""
     bundle = sample.contenders[index].bundle
     traces = [sample.traces[index][subject.operation_id] for subject in sample.scored]
+    values = np.array([trace.values for trace in traces])
     # A table's rows have factors and no channels, so the names may outnumber the columns.
-    columns = dict(
-        zip(input_names(bundle.manifest.inputs), np.array([t.values for t in traces]).T, strict=False)
-    )
+    columns = dict(zip(input_names(bundle.manifest.inputs), values.T, strict=False))
     columns[SCORE] = np.array([trace.probability for trace in traces])
     return drift(bundle.files, columns, bundle.manifest.validation.get("operations", 0))

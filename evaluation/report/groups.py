@@ -16,14 +16,18 @@ from .accuracy import estimates
 from .sample import Sample
 
 MOST_PROCEDURES = 12
-UNKNOWN, OTHER = "not recorded", "all others"
+UNKNOWN = "not recorded"
+OTHER = "all others"
 _AGES = (18, 45, 65, 80)
 _AGE_BANDS = ("under 18", "18 to 44", "45 to 64", "65 to 79", "80 and over")
 _ORDER = (*_AGE_BANDS, *(urgency.lower() for urgency in Urgency))
 
 
 class Cell(msgspec.Struct):
-    """A suppressed cell has no events or figures, and no size either if any such size is small."""
+    """One group of operations, and how each contender did in it.
+
+    A suppressed cell has no events or figures, and no size either if any such size is small.
+    """
 
     name: str
     operations: int | None
@@ -33,13 +37,18 @@ class Cell(msgspec.Struct):
 
 
 class Month(msgspec.Struct):
+    """One calendar month's cell, and how complete its labels are."""
+
     cell: Cell
     label_coverage: float | None
     """The share of scored operations whose outcome is known."""
 
 
 def subgroups(sample: Sample, min_cell: int, draws: int) -> dict[str, list[Cell]]:
-    """A way of grouping is left out if it puts everyone in one group."""
+    """The cells for each way of grouping: age, sex, ASA, urgency and procedure.
+
+    A way of grouping is left out if it puts everyone in one group.
+    """
     facts = [sample.traces[0][subject.operation_id].facts for subject in sample.judged]
     procedures = _texts(facts, "procedure")
     counts = Counter(procedures).most_common(MOST_PROCEDURES)
@@ -60,19 +69,19 @@ def subgroups(sample: Sample, min_cell: int, draws: int) -> dict[str, list[Cell]
 
 
 def months(sample: Sample, min_cell: int, draws: int) -> list[Month]:
-    """In UTC. Empty if the operations have no dates."""
+    """A cell for each month in UTC, in order. There are none if the operations have no dates."""
     scored = Counter(_month(subject.date) for subject in sample.scored)
     if set(scored) == {UNKNOWN}:
         return []
     names = [_month(subject.date) for subject in sample.judged]
-    cells, known = (
-        {cell.name: cell for cell in _cells(sample, names, min_cell, draws, pool=False)},
-        Counter(names),
-    )
-    return [
-        Month(cells.get(name, Cell(name, 0, 0)), known[name] / count if count >= min_cell else None)
-        for name, count in sorted(scored.items())
-    ]
+    cells = {cell.name: cell for cell in _cells(sample, names, min_cell, draws, pool=False)}
+    labelled = Counter(names)
+    found = []
+    for name, count in sorted(scored.items()):
+        cell = cells.get(name, Cell(name, operations=0, events=0))
+        label_coverage = labelled[name] / count if count >= min_cell else None
+        found.append(Month(cell, label_coverage))
+    return found
 
 
 def _month(date: int | None) -> str:
@@ -80,54 +89,78 @@ def _month(date: int | None) -> str:
 
 
 def _texts(facts: Sequence[Facts], name: str) -> list[str]:
+    """Each operation's value of one fact, as the name of a group."""
     values = (known.get(name, UNKNOWN) for known in facts)
     return [f"{value:g}" if isinstance(value, float) else str(value).replace("_", " ") for value in values]
 
 
 def _cells(sample: Sample, names: Sequence[str], min_cell: int, draws: int, *, pool: bool) -> list[Cell]:
-    """With `pool`, the groups that cannot be shown apart are shown as one."""
+    """A cell for each group, where `names` gives the group of each judged operation.
+
+    With `pool`, the groups that cannot be shown apart are shown as one.
+    """
     members = defaultdict(list)
     for row, name in enumerate(names):
         members[name].append(row)
     events = {name: int(sample.labels[rows].sum()) for name, rows in members.items()}
 
     def small(rows: list[int]) -> bool:
-        had = sample.labels[rows].sum()
-        return any(0 < part < min_cell for part in (had, len(rows) - had))
+        """Whether some of these operations, but too few, had the outcome or did not."""
+        with_outcome = sample.labels[rows].sum()
+        return any(0 < part < min_cell for part in (with_outcome, len(rows) - with_outcome))
+
+    def rows_of(groups: set[str]) -> list[int]:
+        return [row for name in sorted(groups) for row in members[name]]
 
     # The totals give away the suppressed groups' sum, so more join them until that sum is not small either.
     hidden = {name for name, rows in members.items() if small(rows)}
     others = sorted(members.keys() - hidden, key=lambda name: (not events[name], len(members[name]), name))
-    while small(pooled := [row for name in sorted(hidden) for row in members[name]]) and others:
+    while others and small(rows_of(hidden)):
         hidden.add(others.pop(0))
-    order, sizeless = sorted(members, key=_place), any(len(members[name]) < min_cell for name in hidden)
+    hide_sizes = any(len(members[name]) < min_cell for name in hidden)
+
+    order = sorted(members, key=_place)
     if pool and hidden and others:
         together = [name for name in order if name in hidden]
-        members[name := " + ".join(together)], events[name] = pooled, sum(events[n] for n in together)
-        order = [name if n == together[0] else n for n in order if n not in together[1:]]
-    return [
-        Cell(name, None if sizeless else len(members[name]))
-        if name in hidden
-        else Cell(name, len(members[name]), events[name], _figures(sample, members[name], draws))
-        for name in order
-    ]
+        pooled = " + ".join(together)
+        members[pooled] = rows_of(hidden)
+        events[pooled] = sum(events[name] for name in together)
+        order = [pooled if name == together[0] else name for name in order if name not in together[1:]]
+
+    cells = []
+    for name in order:
+        rows = members[name]
+        if name in hidden:
+            cells.append(Cell(name, None if hide_sizes else len(rows)))
+        else:
+            cells.append(Cell(name, len(rows), events[name], _figures(sample, rows, draws)))
+    return cells
 
 
 def _place(name: str) -> tuple[bool, bool, int, str]:
-    return name == UNKNOWN, name == OTHER, _ORDER.index(name) if name in _ORDER else len(_ORDER), name
+    """A sort key: groups in their natural order or else by name, then `OTHER`, and `UNKNOWN` last."""
+    rank = _ORDER.index(name) if name in _ORDER else len(_ORDER)
+    return name == UNKNOWN, name == OTHER, rank, name
 
 
 def _figures(sample: Sample, rows: list[int], draws: int) -> list[dict[str, Estimate]]:
-    labels, patients = sample.labels[rows], [sample.patients[row] for row in rows]
+    """Each contender's figures on these rows of the judged operations."""
+    labels = sample.labels[rows]
+    patients = [sample.patients[row] for row in rows]
 
-    def of(risks: np.ndarray, threshold: float) -> dict[str, Estimate]:
+    def of_contender(risks: np.ndarray, threshold: float) -> dict[str, Estimate]:
         def statistic(drawn: np.ndarray) -> list[float]:
-            had, scores = labels[drawn], risks[drawn]
-            called = metrics.at_threshold(had, scores, threshold)
-            ranked, ratio = metrics.auroc(had, scores), metrics.observed_to_expected(had, scores)
-            return [ranked, ratio, called.sensitivity, called.specificity]
+            outcomes = labels[drawn]
+            scores = risks[drawn]
+            called = metrics.at_threshold(outcomes, scores, threshold)
+            auroc = metrics.auroc(outcomes, scores)
+            ratio = metrics.observed_to_expected(outcomes, scores)
+            return [auroc, ratio, called.sensitivity, called.specificity]
 
         names = ("auroc", "observed_to_expected", "sensitivity", "specificity")
         return estimates(names, statistic, patients, draws)
 
-    return [of(*own) for own in zip(sample.risks[:, rows], sample.thresholds, strict=True)]
+    return [
+        of_contender(risks, threshold)
+        for risks, threshold in zip(sample.risks[:, rows], sample.thresholds, strict=True)
+    ]

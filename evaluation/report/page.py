@@ -15,6 +15,7 @@ from .sample import Sample
 
 
 def page(report: Report, sample: Sample) -> str:
+    """The report's HTML, with its charts drawn from `sample` and set inline."""
     environment = Environment(
         loader=FileSystemLoader(Path(__file__).parent / "templates"),
         autoescape=True,

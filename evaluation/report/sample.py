@@ -25,28 +25,35 @@ from ..replay.source import ReplaySource
 from ..replay.trial import side_by_side
 from ..table_layout import TableLayout
 from ..table_set import score_table
-from .traces import Trace, Tracing, grouping
+from .traces import ScoreHistory, Trace, Tracing, grouping
 
 MAX_ILLUSTRATED = 1_000
 _DATED_SOURCES = ("site", "simulator")  # the public sets have no dates, so their importers make some up
 
 
 class Contender(NamedTuple):
+    """A bundle to be judged, under the name that the report gives it."""
+
     name: str
     bundle: Bundle
 
 
 class Subject(NamedTuple):
+    """One selected operation, whether or not it can be judged."""
+
     operation_id: str
     patient: str
     date: int | None
     label: bool | None
     trained_on: tuple[bool, ...]
-    """By each contender."""
+    """For each contender, whether it was trained on this patient."""
 
 
 class Coverage(msgspec.Struct):
-    """Operations, unless it says patients. The four after `selected` add up to it."""
+    """What became of the selected operations.
+
+    Each count is of operations, unless it says patients. The four after `selected` add up to it.
+    """
 
     selected: int
     trained_on: int
@@ -63,7 +70,11 @@ class Coverage(msgspec.Struct):
 
 @dataclass
 class Sample:
-    """Every contender is judged on the same operations, so that their differences are paired."""
+    """The selected operations, and what each contender made of them.
+
+    They narrow from `subjects` through `unseen` and `scored` to `judged`. Every contender is judged on the
+    same operations, so that their differences are paired.
+    """
 
     contenders: Sequence[Contender]
     subjects: Sequence[Subject]
@@ -77,14 +88,21 @@ class Sample:
 
     @cached_property
     def unseen(self) -> list[Subject]:
+        """The subjects whose patient no contender was trained on."""
         return [subject for subject in self.subjects if not any(subject.trained_on)]
 
     @cached_property
     def scored(self) -> list[Subject]:
-        return [s for s in self.unseen if all(s.operation_id in traces for traces in self.traces)]
+        """The unseen subjects that every contender gave a probability."""
+        return [
+            subject
+            for subject in self.unseen
+            if all(subject.operation_id in traces for traces in self.traces)
+        ]
 
     @cached_property
     def judged(self) -> list[Subject]:
+        """The scored subjects whose outcome is known. `labels`, `patients` and `risks` follow their order."""
         return [subject for subject in self.scored if subject.label is not None]
 
     @cached_property
@@ -98,10 +116,14 @@ class Sample:
     @cached_property
     def risks(self) -> Floats:
         """[contenders, judged]: each operation's last score."""
-        return np.array([[traces[s.operation_id].probability for s in self.judged] for traces in self.traces])
+        ids = [subject.operation_id for subject in self.judged]
+        return np.array(
+            [[traces[operation_id].probability for operation_id in ids] for traces in self.traces]
+        )
 
     @cached_property
     def thresholds(self) -> list[float]:
+        """Each contender's alert threshold under the policy."""
         manifests = (contender.bundle.manifest for contender in self.contenders)
         return [self.policy.levels(manifest.outcome, manifest.threshold).threshold for manifest in manifests]
 
@@ -109,32 +131,45 @@ class Sample:
     def names(self) -> list[str]:
         return [contender.name for contender in self.contenders]
 
+    def histories(self, index: int, subjects: Sequence[Subject]) -> list[ScoreHistory]:
+        """One contender's scores over time, for subjects that it scored. A table's rows have none."""
+        traces = (self.traces[index][subject.operation_id] for subject in subjects)
+        return [trace.timeline for trace in traces if trace.timeline]
+
     def coverage(self) -> Coverage:
+        """Count the operations that were judged, and those left out for each reason."""
         seen = [subject for subject in self.subjects if any(subject.trained_on)]
+        trained_on_by_bundle = {}
+        unscored_by_bundle = {}
+        for index, (name, traces) in enumerate(zip(self.names, self.traces, strict=True)):
+            trained_on_by_bundle[name] = sum(subject.trained_on[index] for subject in seen)
+            unscored_by_bundle[name] = sum(subject.operation_id not in traces for subject in self.unseen)
         return Coverage(
-            len(self.subjects),
-            len(seen),
-            len(self.unseen) - len(self.scored),
-            len(self.scored) - len(self.judged),
-            len(self.judged),
-            int(self.labels.sum()),
-            len(set(self.patients)),
-            len({subject.patient for subject in seen}),
-            {name: sum(s.trained_on[index] for s in seen) for index, name in enumerate(self.names)},
-            {
-                name: sum(subject.operation_id not in traces for subject in self.unseen)
-                for name, traces in zip(self.names, self.traces, strict=True)
-            },
+            selected=len(self.subjects),
+            trained_on=len(seen),
+            unscored=len(self.unseen) - len(self.scored),
+            unlabelled=len(self.scored) - len(self.judged),
+            evaluated=len(self.judged),
+            events=int(self.labels.sum()),
+            patients=len(set(self.patients)),
+            trained_on_patients=len({subject.patient for subject in seen}),
+            trained_on_by_bundle=trained_on_by_bundle,
+            unscored_by_bundle=unscored_by_bundle,
         )
 
 
 def contenders(paths: Sequence[str]) -> list[Contender]:
-    """Named after their folders, with the digest where two folders share a name."""
+    """Read the bundles to be judged, which must be distinct and share one outcome.
+
+    They are named after their folders, with the digest where two folders share a name.
+    """
     bundles = [Bundle.read(path) for path in paths]
     if len({bundle.digest for bundle in bundles}) < len(bundles):
         raise InvalidInput("bad-bundle", "the same bundle is named twice")
     if len({(bundle.manifest.outcome, label_rule(bundle)) for bundle in bundles}) > 1:
-        outcomes = ", ".join(f"{path} ({b.manifest.outcome})" for path, b in zip(paths, bundles, strict=True))
+        outcomes = ", ".join(
+            f"{path} ({bundle.manifest.outcome})" for path, bundle in zip(paths, bundles, strict=True)
+        )
         raise InvalidInput(
             "bad-bundle", f"one report needs one outcome, defined one way: evaluate {outcomes} apart"
         )
@@ -147,16 +182,21 @@ def contenders(paths: Sequence[str]) -> list[Contender]:
 
 
 def label_rule(bundle: Bundle) -> LabelRule:
+    """The rule by which the bundle's training operations were labelled."""
     return msgspec.convert(bundle.manifest.label, LabelRule)
 
 
 def operations_per_theatre_day(rows: Sequence[OperationRow]) -> float | None:
-    """Of everyone selected: a theatre is no less busy for its patients having trained a bundle."""
+    """The mean number of operations in a theatre on a day that it is used; None without theatres or dates.
+
+    Give it everyone selected: a theatre is no less busy for its patients having trained a bundle.
+    """
     days = Counter((row.location, row.began_at // DAY) for row in rows if row.location and _date(row))
     return days.total() / len(days) if days else None
 
 
 def _date(row: OperationRow) -> int | None:
+    """When the operation began, or None if its source has no real dates."""
     return row.began_at if source_named(row.operation_id) in _DATED_SOURCES else None
 
 
@@ -169,6 +209,7 @@ def archive_sample(
     processes: int | None,
     progress: OnOperationsDone,
 ) -> Sample:
+    """Label archived operations, and replay under every contender those that none was trained on."""
     bundles = [contender.bundle for contender in field]
     setups = side_by_side((bundle.identity for bundle in bundles), settings, policy)
     rosters = [Roster.of(bundle.files) for bundle in bundles]
@@ -180,13 +221,20 @@ def archive_sample(
         seen = tuple(any(alias in roster for alias in aliases) for roster in rosters)
         subjects.append(Subject(row.operation_id, patient, _date(row), label, seen))
 
-    origin = origin_of(Counter(source_named(row.operation_id) for row in rows))
-    pin, per_day = pinned_in(source.archive.engine).get(KEY), operations_per_theatre_day(rows)
-    sample = Sample(field, subjects, [{} for _ in field], policy, origin, pin, per_day)
+    sample = Sample(
+        contenders=field,
+        subjects=subjects,
+        traces=[{} for _ in field],
+        policy=policy,
+        origin=origin_of(Counter(source_named(row.operation_id) for row in rows)),
+        key_pin=pinned_in(source.archive.engine).get(KEY),
+        operations_per_theatre_day=operations_per_theatre_day(rows),
+    )
     ids = [subject.operation_id for subject in sample.unseen]
     progress(len(rows) - len(ids))
-    known = [subject.operation_id for subject in sample.unseen if subject.label is not None]
-    illustrated = {known[i] for i in np.random.default_rng(0).permutation(len(known))[:MAX_ILLUSTRATED]}
+    labelled = [subject.operation_id for subject in sample.unseen if subject.label is not None]
+    shuffled = np.random.default_rng(0).permutation(len(labelled))
+    illustrated = {labelled[index] for index in shuffled[:MAX_ILLUSTRATED]}
     job = Tracing(source, setups, {row.operation_id: row.began_at for row in rows}, illustrated)
     for found in map_chunks(job, ids, processes, progress):
         for traces, more in zip(sample.traces, found, strict=True):
@@ -197,13 +245,13 @@ def archive_sample(
 def table_sample(
     path: Path, field: Sequence[Contender], policy: AlertPolicy, layout: TableLayout | None, key: bytes | None
 ) -> Sample:
+    """Score a table's rows under every contender. `key` is the site's pseudonym key, if it has one."""
     tables = [score_table(contender.bundle, path, layout, key) for contender in field]
-    subjects = [
-        Subject(
-            row.operation_id, row.patient, row.date, row.label, tuple(r.trained_on for r in (row, *twins))
-        )
-        for row, *twins in zip(*tables, strict=True)
-    ]
+    subjects = []
+    for by_contender in zip(*tables, strict=True):
+        row = by_contender[0]
+        seen = tuple(scored.trained_on for scored in by_contender)
+        subjects.append(Subject(row.operation_id, row.patient, row.date, row.label, seen))
     traces = [
         {
             row.operation_id: Trace(row.probability, grouping(row.facts), row.inputs.static)
@@ -213,5 +261,11 @@ def table_sample(
         for table in tables
     ]
     provenance = origin_of(Counter(source_named(subject.patient) for subject in subjects)).provenance
-    origin = Origin(provenance, f"{len(subjects):,} rows of {path.name}")
-    return Sample(field, subjects, traces, policy, origin, key_pin(key)[KEY] if key else None)
+    return Sample(
+        contenders=field,
+        subjects=subjects,
+        traces=traces,
+        policy=policy,
+        origin=Origin(provenance, f"{len(subjects):,} rows of {path.name}"),
+        key_pin=key_pin(key)[KEY] if key else None,
+    )

@@ -21,6 +21,8 @@ THRESHOLDS = (
 
 
 class AlertStep(NamedTuple):
+    """One thing that the alert logic hears of an operation: a score, or a change."""
+
     now: Moment
     clock: int
     """The latest time that the operation had spoken of, which is when anyone would have been told."""
@@ -29,7 +31,7 @@ class AlertStep(NamedTuple):
 
 
 class Swept(NamedTuple):
-    """For each of a bundle's `sweep_levels`."""
+    """One operation's count of alerts and lead time, for each of a bundle's `sweep_levels`."""
 
     alerts: NDArray[np.uint16]
     lead_min: NDArray[np.float32]
@@ -37,7 +39,10 @@ class Swept(NamedTuple):
 
 
 def sweep_levels(bundle: Identity, policy: AlertPolicy) -> list[Levels]:
-    """The policy as written, and then at each of `THRESHOLDS`, with the other two levels following it."""
+    """The alert levels to try: the policy as written, and then at each of `THRESHOLDS`.
+
+    The levels for escalating and clearing follow each threshold.
+    """
     rule = policy.outcomes.get(bundle.outcome, AlertRule())
     loose = msgspec.structs.replace(rule, threshold=None, escalate_at=None, clear_below=None)
     moved = (AlertPolicy({bundle.outcome: loose}).levels(bundle.outcome, at) for at in THRESHOLDS)
@@ -45,13 +50,19 @@ def sweep_levels(bundle: Identity, policy: AlertPolicy) -> list[Levels]:
 
 
 def sweep(steps: Sequence[AlertStep], outcome: str, every: Sequence[Levels]) -> Swept:
+    """Replay one operation's steps at each of the levels, and count the alerts raised for `outcome`."""
     swept = Swept(np.zeros(len(every), np.uint16), np.full(len(every), np.nan, np.float32))
-    risks = [(s.probability, s.event_time) for *_, s in steps if s and s.probability is not None]
+    risks = [
+        (score.probability, score.event_time)
+        for _, _, score in steps
+        if score and score.probability is not None
+    ]
     highest = max((risk for risk, _ in risks), default=0)
     for index, levels in enumerate(every):
         if highest < levels.threshold:
             continue
-        book, rules = AlertBook(), {outcome: levels}
+        book = AlertBook()
+        rules = {outcome: levels}
         raised = [
             clock
             for now, clock, score in steps
@@ -59,8 +70,7 @@ def sweep(steps: Sequence[AlertStep], outcome: str, every: Sequence[Levels]) -> 
             if alert.state is AlertState.RAISED and alert.subject == outcome
         ]
         if raised:
-            swept.alerts[index], swept.lead_min[index] = (
-                len(raised),
-                max(risks[-1][1] - raised[0], 0) / MINUTE,
-            )
+            _, last_score_at = risks[-1]
+            swept.alerts[index] = len(raised)
+            swept.lead_min[index] = max(last_score_at - raised[0], 0) / MINUTE
     return swept

@@ -21,29 +21,35 @@ ABOUT_RIGHT = 1.25
 
 
 def number(value: float | None, form: str = ".3f") -> str:
+    """A value in the given format, with a true minus sign. A dash stands for an unknown one."""
     return ABSENT if value is None or isnan(value) else format(value, form).replace("-", "\N{MINUS SIGN}")
 
 
 def span(estimate: Estimate, form: str = ".3f") -> str:
+    """An estimate's interval as "low to high", or nothing if it has none."""
     return "" if isnan(estimate.low) else f"{number(estimate.low, form)} to {number(estimate.high, form)}"
 
 
 def stated(estimate: Estimate, form: str = ".3f") -> str:
+    """An estimate's value, followed by its interval in brackets if it has one."""
     bounds = span(estimate, form)
     return number(estimate.value, form) + (f" ({bounds})" if bounds else "")
 
 
 def duration(minutes: float) -> str:
+    """A length of time in minutes, or in hours from two hours up."""
     if isnan(minutes):
         return ABSENT
     return f"{minutes:.0f} min" if minutes < 120 else f"{minutes / 60:.1f} h"
 
 
 def p_value(p: float) -> str:
+    """A p-value as journals print it: to three places, or as "p < 0.001"."""
     return "p < 0.001" if p < 0.001 else f"p = {number(p)}"
 
 
 def day(at: int) -> str:
+    """The date of a time in UTC, as year-month-day."""
     return f"{as_datetime(at):%Y-%m-%d}"
 
 
@@ -53,7 +59,7 @@ def outcome(report: Report) -> str:
 
 
 def summary(report: Report, sample: Sample) -> Iterator[str]:
-    """For a terminal."""
+    """The report in a few lines for a terminal: the counts, main figures, conclusions and cautions."""
     coverage = report.coverage
     yield (
         f"{outcome(report)}: {coverage.events:,} in {coverage.evaluated:,} operations. Left out: "
@@ -70,37 +76,61 @@ def summary(report: Report, sample: Sample) -> Iterator[str]:
 def conclusions(report: Report) -> Iterator[str]:
     """What a reader in a hurry should take away."""
     for difference in report.differences:
-        gap, pair = difference.figures["auroc"], (_name(difference.first), _name(difference.second))
-        if gap.excludes_zero:
-            worse, better = pair if gap.value > 0 else pair[::-1]
-            gain = gap if gap.value > 0 else Estimate(-gap.value, -gap.high, -gap.low)
-            yield f"{better} ranks patients better than {worse}: its AUROC is higher by {stated(gain)}."
+        gap = difference.figures["auroc"]
+        first = _name(difference.first)
+        second = _name(difference.second)
+        if gap.excludes_zero and gap.value > 0:
+            yield _ranks_better(second, first, gap)
+        elif gap.excludes_zero:
+            yield _ranks_better(first, second, Estimate(-gap.value, -gap.high, -gap.low))
         elif not isnan(gap.value):
             yield (
-                f"These data do not show that {pair[1]} ranks patients better or worse than {pair[0]}: "
+                f"These data do not show that {second} ranks patients better or worse than {first}: "
                 f"AUROC differs by {stated(gap, '+.3f')}."
             )
     for bundle in report.bundles:
         yield " ".join([_calibration(bundle), *_alerts(bundle, report.options.budget)])
 
 
+def _ranks_better(better: str, worse: str, gain: Estimate) -> str:
+    return f"{better} ranks patients better than {worse}: its AUROC is higher by {stated(gain)}."
+
+
 def _calibration(bundle: Judged) -> str:
-    ratio, slope = bundle.figures["observed_to_expected"], bundle.figures["calibration_slope"]
+    """Say whether a bundle's risks are right on average, and whether they are too extreme or too timid."""
+    name = _name(bundle.name)
+    ratio = bundle.figures["observed_to_expected"]
+    slope = bundle.figures["calibration_slope"]
     if not ratio.value > 0:
-        return f"{_name(bundle.name)} had no outcome to predict."
-    level = "too low" if ratio.low > 1 else "too high" if ratio.high < 1 else "about right"
-    if level == "about right" and not (ratio.low >= 1 / ABOUT_RIGHT and ratio.high <= ABOUT_RIGHT):
-        level = "not shown to be right or wrong"
-    said = f"{_name(bundle.name)} gives risks that are {level} on average: observed over expected is"
-    width = "too extreme" if slope.high < 1 else "too timid" if slope.low > 1 else ""
-    spread = f" They are {width}: the slope is {stated(slope, '.2f')}." if width else ""
-    return f"{said} {stated(ratio, '.2f')}.{spread}"
+        return f"{name} had no outcome to predict."
+    said = (
+        f"{name} gives risks that are {_risk_level(ratio)} on average: "
+        f"observed over expected is {stated(ratio, '.2f')}."
+    )
+    if slope.high < 1:
+        return f"{said} They are too extreme: the slope is {stated(slope, '.2f')}."
+    if slope.low > 1:
+        return f"{said} They are too timid: the slope is {stated(slope, '.2f')}."
+    return said
+
+
+def _risk_level(ratio: Estimate) -> str:
+    """What the interval of observed over expected says of a bundle's risks."""
+    if ratio.low > 1:
+        return "too low"
+    if ratio.high < 1:
+        return "too high"
+    if ratio.low >= 1 / ABOUT_RIGHT and ratio.high <= ABOUT_RIGHT:
+        return "about right"
+    return "not shown to be right or wrong"
 
 
 def _alerts(bundle: Judged, budget: Budget | None) -> Iterator[str]:
+    """Say what a bundle's alerts would have caught, and which threshold meets the budget."""
     if not bundle.alerts:
         return
-    load, within = bundle.alerts.as_set, bundle.alerts.within_budget
+    load = bundle.alerts.as_set
+    within = bundle.alerts.within_budget
     alerted = f"It would have alerted in {load.operations_alerted:.0%} of operations"
     if load.caught > 0:
         cost = f"{load.alerts_per_true_case:.1f} alerts for each one caught"
@@ -149,12 +179,22 @@ def cautions(report: Report, sample: Sample) -> Iterator[str]:
                 f"{name} cannot recognise its training patients, so some may be among these: "
                 "it knows them only under the PERIOP_PSEUDONYM_KEY that it was trained with."
             )
-        if absent := [row.name for row in judged.drift if row.missing == 1 and row.training_missing < 0.5]:
-            yield f"{name} reads inputs that none of these operations has: {', '.join(absent)}."
-        if moved := [row.name for row in judged.drift if row.large]:
-            inputs = len(moved) - (SCORE in moved)
-            what = [
-                *(["the scores"] if SCORE in moved else []),
-                *([f"{inputs} of the inputs"] if inputs else []),
-            ]
-            yield f"For {name}, {' and '.join(what)} lie far from the training cohort: see Drift."
+        yield from _drift_cautions(judged)
+
+
+def _drift_cautions(bundle: Judged) -> Iterator[str]:
+    """Warn of inputs that these operations lack, and of what lies far from the training cohort."""
+    name = _name(bundle.name)
+    absent = [row.name for row in bundle.drift if row.missing == 1 and row.training_missing < 0.5]
+    if absent:
+        yield f"{name} reads inputs that none of these operations has: {', '.join(absent)}."
+
+    moved = [row.name for row in bundle.drift if row.large]
+    moved_inputs = [column for column in moved if column != SCORE]
+    what = []
+    if SCORE in moved:
+        what.append("the scores")
+    if moved_inputs:
+        what.append(f"{len(moved_inputs)} of the inputs")
+    if what:
+        yield f"For {name}, {' and '.join(what)} lie far from the training cohort: see Drift."

@@ -23,14 +23,18 @@ INNER_FOLDS = 3
 
 
 class Baseline(NamedTuple):
+    """A kind of classifier, and the grid of values over which its one setting is tuned."""
+
     make: Callable[[Any, int], Any]
-    """From one value of the grid and a seed."""
+    """Builds the classifier from one value of the grid and a seed."""
     grid: Sequence[float]
     per_event: int
     """At most so many rows without the outcome for each with it. Calibration makes up for those left out."""
 
 
 class Predicted(NamedTuple):
+    """A baseline's probabilities for the test rows, and what it learnt from the training rows."""
+
     probabilities: Floats
     threshold: float
     ranking: list[str]
@@ -40,6 +44,7 @@ class Predicted(NamedTuple):
 
 
 def _scaled(model: Any) -> Pipeline:
+    """The model behind a pipeline that fills in missing values, standardises and clips."""
     # Clipping keeps one wild laboratory value from deciding a distance or a linear score.
     clip = FunctionTransformer(lambda values: values.clip(-5, 5))
     filled = SimpleImputer(strategy="median", add_indicator=True, keep_empty_features=True)
@@ -53,8 +58,17 @@ def _logistic(c: float, seed: int) -> Pipeline:
 def _xgboost(depth: int, seed: int) -> Any:
     from xgboost import XGBClassifier
 
-    shape = {"max_depth": depth, "subsample": 0.8, "colsample_bytree": 0.4, "max_bin": 64, "reg_lambda": 10}
-    return XGBClassifier(n_estimators=200, learning_rate=0.06, n_jobs=1, random_state=seed, **shape)
+    return XGBClassifier(
+        n_estimators=200,
+        learning_rate=0.06,
+        max_depth=depth,
+        subsample=0.8,
+        colsample_bytree=0.4,
+        max_bin=64,
+        reg_lambda=10,
+        n_jobs=1,
+        random_state=seed,
+    )
 
 
 def _forest(kind: Any) -> Callable[[int, int], Any]:
@@ -85,13 +99,18 @@ WITHOUT_XGBOOST = "XGBoost is left out: `pip install 'periop[baselines]'` adds i
 
 
 def available(names: Sequence[str] = tuple(BASELINES)) -> list[str]:
+    """Those of the named baselines that can run here. XGBoost is an optional install."""
     return [name for name in names if name != "XGBoost" or find_spec("xgboost")]
 
 
 def baseline(
     name: str, train: TrainingRows, test: TrainingRows, seed: int, setting: float | None = None
 ) -> Predicted:
-    """Both as `Rows.of(cohort)` gives them: each operation's last moment. `setting` skips the search."""
+    """Tune, fit and calibrate one baseline on `train`, and score `test` with it.
+
+    Both are as `TrainingRows.of(cohort)` gives them: each operation's last moment. `setting` skips the
+    search.
+    """
     make, grid, per_event = BASELINES[name]
     rows = train.thinned(per_event, seed)
     folds = rows.folds(INNER_FOLDS, seed)
@@ -100,34 +119,37 @@ def baseline(
         return make(min(setting, len(part.labels)), seed).fit(part.values, part.labels)
 
     def tried(setting: float) -> tuple[float, float, Calibration, Floats]:
+        """The setting's cross-validated log loss, the setting, and its calibration and held-out risks."""
         scores = np.empty(len(rows.labels))
         for fold in folds:
-            scores[fold.test] = _scores(fitted(setting, rows.take(fold.train)), rows.values[fold.test])
+            model = fitted(setting, rows.take(fold.train))
+            scores[fold.test] = _scores(model, rows.values[fold.test])
         calibration = Calibration.fit(scores, rows.labels, weights=rows.weights)
         risks = calibration(scores)
-        return float(log_losses(rows.labels, logit(risks)) @ rows.weights), setting, calibration, risks
+        loss = float(log_losses(rows.labels, logit(risks)) @ rows.weights)
+        return loss, setting, calibration, risks
 
-    _, setting, calibration, risks = min(
-        map(tried, grid if setting is None else [setting]), key=lambda trial: trial[0]
-    )
+    candidates = grid if setting is None else [setting]
+    _, setting, calibration, risks = min(map(tried, candidates), key=lambda trial: trial[0])
     model = fitted(setting, rows)
     probabilities = calibration(_scores(model, test.under(train.spec).values))
     return Predicted(probabilities, best_threshold(rows.labels, risks), _ranking(model, rows), setting)
 
 
 def _scores(model: Any, values: Floats) -> Floats:
+    """A model's uncalibrated scores: its decision function, or else its log-odds."""
     if hasattr(model, "decision_function"):
         return np.asarray(model.decision_function(values))
     return logit(0.001 + 0.998 * model.predict_proba(values)[:, 1])  # a pure leaf is not certainty
 
 
 def _ranking(model: Any, rows: TrainingRows) -> list[str]:
-    last = model[-1] if isinstance(model, Pipeline) else model
-    weights = (
-        abs(last.coef_[0])
-        if isinstance(last, LogisticRegression)
-        else getattr(last, "feature_importances_", ())
-    )
+    """Facts and channels from the most important, or none if the model cannot tell."""
+    classifier = model[-1] if isinstance(model, Pipeline) else model
+    if isinstance(classifier, LogisticRegression):
+        weights = abs(classifier.coef_[0])
+    else:
+        weights = getattr(classifier, "feature_importances_", ())
     totals: dict[str, float] = {}
     for column, weight in zip(rows.columns, weights, strict=False):  # the missing-value flags come last
         totals[column.source] = totals.get(column.source, 0) + weight

@@ -17,7 +17,8 @@ from ...models.doseformer.training import Trainer
 from ...models.doseformer.whole import encode_prefixes, prefix_log_odds
 from ...models.inputs import Floats
 
-DOSEFORMER, DOSEGUIDE = "DoseFormer", "DoseGuide"
+DOSEFORMER = "DoseFormer"
+DOSEGUIDE = "DoseGuide"
 
 
 class NoStaticState(DoseFormer):
@@ -38,7 +39,7 @@ class NoAttention(DoseFormer):
 
 
 class Neither(NoStaticState, NoAttention):
-    pass
+    """Both ablations at once: no static state, and no attention over time."""
 
 
 class DoseGuide(Neither):
@@ -62,24 +63,27 @@ class SameTime(Trainer):
         return self.attend(h.transpose(0, 1), self.encoded[rows], others, barred).transpose(0, 1)
 
     def log_odds(self, cohort: Cohort) -> list[Floats]:
-        data, (embeddings, _) = self.data, encode_prefixes(self.network, self.data)
+        data = self.data
+        embeddings, _ = encode_prefixes(self.network, data)
 
         def member_at(index: int) -> Member:
             nodes = embeddings[np.minimum(data.starts + index, data.lasts)]
-            return replace_field(
-                self.member, graph=Graph.of_cohort(nodes, data.patients.tolist(), data.labels)
-            )
+            graph = Graph.of_cohort(nodes, data.patients.tolist(), data.labels)
+            return replace_field(self.member, graph=graph)
 
         return prefix_log_odds(self.member, cohort, member_at)
 
 
 class Variant(NamedTuple):
+    """What it takes to train one of the study's networks."""
+
     settings: DoseFormerSettings
     network: type[DoseFormer] = DoseFormer
     trainer: type[Trainer] = Trainer
 
 
 def variants(settings: DoseFormerSettings) -> dict[str, Variant]:
+    """DoseFormer as `settings` give it, and each variant that would differ from it, by name."""
     shape = settings.shape
 
     def reshaped(**changes: Any) -> DoseFormerSettings:

@@ -32,6 +32,8 @@ _COLUMNS = ("Model", "AUROC", "AUPRC", "Brier", "HL", "HL p", "AUROC less NL-SRC
 
 
 class Findings(NamedTuple):
+    """What the study gives: its tables, and a model for its figures."""
+
     tables: list[StudyTable]
     model: training.Trained
     """The reduced model on all the data, whose trees can be drawn."""
@@ -46,13 +48,20 @@ def study(
     seed: int = 0,
     progress: Progress = quietly,
 ) -> Findings:
-    """Without `modes`, all that the data allow. With `test`, train on all of the cohort and test on that."""
+    """Compare NL-SRC with its baselines under each training mode, and list what it learnt.
+
+    Without `modes`, it runs all that the data allow. With `test`, it trains on all of the cohort and tests
+    on that, and runs only the modes that are named besides.
+    """
     both = cohort.plus(test)
-    rows, own = TrainingRows.of(both, settings.last_weight), np.arange(len(cohort))
-    plans, tables = [], []
+    rows = TrainingRows.of(both, settings.last_weight)
+    own = np.arange(len(cohort))
+    plans = []
+    tables = []
     if test:
         plans.append(("a separate test set", [Split(own, np.arange(len(cohort), len(both)))]))
-    for mode in modes or (() if test else MODES):
+    default_modes = () if test else MODES
+    for mode in modes or default_modes:
         try:
             plans.append(training.splits(cohort, mode, seed))
         except InvalidInput as why:
@@ -71,17 +80,15 @@ def study(
     full = training.train(rows, settings, seed)
     reduced = training.reduced(full, rows, TOP, settings, seed)
     sources = [column.source for column in rows.under(reduced.spec).columns]
-    leading, pairs = (
-        list(full.ranking(rows).items())[:TOP],
-        list(trees.interactions(reduced.booster, sources).items()),
-    )
+    leading = list(full.ranking(rows).items())[:TOP]
+    pairs = list(trees.interactions(reduced.booster, sources).items())
     tables.append(StudyTable("Importance", ("Factor", "Share of gain"), leading))
     tables.append(StudyTable("Interactions", ("Factors on one path", "Share of gain"), pairs[:10]))
     return Findings(tables, reduced)
 
 
 def draw(model: training.Trained, folder: Path) -> None:
-    """The paper's two figures: importance, and one tree to show interactions."""
+    """Write the paper's two figures to `folder`: importance, and one tree to show interactions."""
     from ...models.gbdt.figures import importance_chart, tree_chart
 
     columns = Features(model.spec).columns
@@ -97,7 +104,8 @@ def _compare(
     cohort: Cohort, rows: TrainingRows, fold: Split, settings: GbdtSettings, seed: int
 ) -> dict[str, Floats]:
     """Each model's probabilities for the fold's test operations."""
-    train, test = rows.of_cases(fold.train), rows.of_cases(fold.test).ends()
+    train = rows.of_cases(fold.train)
+    test = rows.of_cases(fold.test).ends()
     full = training.train(train, settings, seed)
     found = {"NL-SRC": full.probabilities(test)}
     everything = rows.prepared("both").spec
@@ -124,22 +132,28 @@ def _compare(
 
 
 def _reference_scores(cohort: Cohort, fold: Split) -> dict[str, Floats]:
-    facts, found = [case.last.facts for case in cohort.cases], {}
+    """The probabilities that each published score gives the fold's test operations."""
+    facts = [case.last.facts for case in cohort.cases]
+    found = {}
     for name, score in reference_scores.applicable(facts).items():
         totals = np.array([score.total(known) for known in facts])
-        to_risk = (
-            sigmoid if score.intercept else Calibration.fit(totals[fold.train], cohort.labels[fold.train])
-        )
-        found[name] = to_risk(totals[fold.test])
+        if score.intercept:
+            found[name] = sigmoid(totals[fold.test])
+        else:
+            calibration = Calibration.fit(totals[fold.train], cohort.labels[fold.train])
+            found[name] = calibration(totals[fold.test])
     return found
 
 
 def _results(scheme: str, tested: Cohort, pooled: Mapping[str, Floats]) -> StudyTable:
-    labels, rankings = tested.labels, ranking_cells(tested, list(pooled.values()), draws=200)
-    rows = [
-        (name, auroc, auprc, metrics.brier(labels, risks), *metrics.hosmer_lemeshow(labels, risks), gap)
-        for (name, risks), (auroc, auprc, gap) in zip(pooled.items(), rankings, strict=True)
-    ]
+    """One mode's table: a row for each model, from its probabilities pooled over the folds."""
+    labels = tested.labels
+    rankings = ranking_cells(tested, list(pooled.values()), draws=200)
+    rows = []
+    for (name, risks), (auroc, auprc, gap) in zip(pooled.items(), rankings, strict=True):
+        brier = metrics.brier(labels, risks)
+        hl, hl_p = metrics.hosmer_lemeshow(labels, risks)
+        rows.append((name, auroc, auprc, brier, hl, hl_p, gap))
     note = f"{len(tested):,} operations and {labels.sum():,.0f} events. Intervals are 95%, by patient."
     if "XGBoost" not in pooled:
         note += f" {baselines.WITHOUT_XGBOOST}"

@@ -17,14 +17,16 @@ _SORT_SPECIALTIES = {
 
 
 class Score(NamedTuple):
+    """A published score: for each fact that it reads, the points that a value earns."""
+
     items: Mapping[str, Item]
     intercept: float | None
-    """If the total is published as log-odds. Points alone have to be calibrated."""
+    """Given if the total is published as log-odds. Points alone have to be calibrated."""
 
     def total(self, facts: Facts) -> float:
-        return (self.intercept or 0) + sum(
-            item(facts[name]) for name, item in self.items.items() if name in facts
-        )
+        """One operation's points, plus the intercept if there is one."""
+        points = sum(item(facts[name]) for name, item in self.items.items() if name in facts)
+        return (self.intercept or 0) + points
 
     def absent(self, operations: Sequence[Facts]) -> list[str]:
         """The items that no operation has."""
@@ -32,27 +34,35 @@ class Score(NamedTuple):
 
 
 def _bands(cuts: Sequence[float], points: Sequence[float]) -> Item:
+    """An item that scores a number by its band. Each cut begins the next band."""
     return lambda value: points[bisect_right(cuts, value)] if isinstance(value, float) else 0
 
 
 def _levels(**points: float) -> Item:
+    """An item that scores the levels named, and gives nothing for any other."""
     return lambda value: points.get(str(value), 0)
 
 
 def _present(points: float) -> Item:
+    """An item that scores a flag when it is set."""
     return _bands([1], [0, points])
+
+
+def _any_of(classes: set[str], points: float) -> Item:
+    """An item that scores a set of classes when it holds any of these."""
+    return lambda value: points if isinstance(value, frozenset) and value & classes else 0.0
 
 
 SORT = Score(
     {
         "asa": _bands([3, 4, 5], [0, 1.411, 2.388, 4.081]),
         "urgency": _levels(expedited=1.236, urgent=1.657, immediate=2.452),
-        "classes": lambda value: 0.712 * bool(isinstance(value, frozenset) and value & _SORT_SPECIALTIES),
+        "classes": _any_of(_SORT_SPECIALTIES, 0.712),
         "magnitude": _levels(complex=0.381),
         "has:cancer": _present(0.667),
         "age_years": _bands([65, 80], [0, 0.777, 1.591]),
     },
-    -7.366,
+    intercept=-7.366,
 )
 """Protopapa et al., British Journal of Surgery 2014."""
 
@@ -68,15 +78,17 @@ CARES = Score(
         "sex": _levels(male=2),
         "has:heart_failure": _present(2),
     },
-    None,
+    intercept=None,
 )
 """Chan et al., BMJ Open 2018."""
 
 
 def applicable(operations: Sequence[Facts]) -> dict[str, Score]:
-    """By a name that says which items the data lack."""
+    """The scores that the data have enough items for, each by a name that says which items they lack."""
     found = {}
     for name, score in (("SORT", SORT), ("CARES score", CARES)):
-        if len(absent := score.absent(operations)) <= MOST_ITEMS_ABSENT:
-            found[name + (f" (without {', '.join(absent)})" if absent else "")] = score
+        absent = score.absent(operations)
+        if len(absent) <= MOST_ITEMS_ABSENT:
+            title = f"{name} (without {', '.join(absent)})" if absent else name
+            found[title] = score
     return found

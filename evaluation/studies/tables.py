@@ -14,23 +14,29 @@ StudyValue = str | int | float | Estimate | None
 
 
 class StudyTable(NamedTuple):
+    """One table of a study, with a note to go under it."""
+
     title: str
     columns: tuple[str, ...]
     rows: Sequence[Sequence[StudyValue]]
     note: str = ""
 
     def markdown(self) -> str:
-        lines = [self.columns, ["---"] * len(self.columns), *([_text(c) for c in row] for row in self.rows)]
+        """The table under its title, with its numbers rounded for reading."""
+        rule = ["---"] * len(self.columns)
+        body = [[_text(cell) for cell in row] for row in self.rows]
+        lines = [self.columns, rule, *body]
         table = "\n".join(f"| {' | '.join(line)} |" for line in lines)
         return "\n\n".join(part for part in (f"### {self.title}", table, self.note) if part)
 
     def plain(self) -> dict[str, Any]:
+        """The table as plain values, ready for JSON, with each row keyed by column."""
         rows = [dict(zip(self.columns, map(_plain, row), strict=True)) for row in self.rows]
         return {"title": self.title, "rows": rows, "note": self.note}
 
 
 def ranking_cells(tested: Cohort, models: Sequence[Floats], draws: int) -> list[list[StudyValue]]:
-    """For each model's probabilities: AUROC, AUPRC, and AUROC less the first model's."""
+    """Three cells for each model's probabilities: AUROC, AUPRC, and AUROC less the first model's."""
 
     def statistic(rows: np.ndarray) -> Floats:
         labels = tested.labels[rows]
@@ -48,6 +54,7 @@ def _plain(cell: StudyValue) -> Any:
 
 
 def _text(cell: StudyValue) -> str:
+    """A cell as Markdown. The smaller a number is, the more decimal places it gets."""
     if isinstance(cell, Estimate):
         return f"{cell.value:z.3f} ({cell.low:z.3f} to {cell.high:z.3f})"
     if isinstance(cell, str):
@@ -56,4 +63,8 @@ def _text(cell: StudyValue) -> str:
         return ""
     if isinstance(cell, int):
         return f"{cell:,}"
-    return f"{cell:.{1 if abs(cell) >= 2 else 5 if 0 < abs(cell) < 0.01 else 3}f}"
+    if abs(cell) >= 2:
+        return f"{cell:.1f}"
+    if 0 < abs(cell) < 0.01:
+        return f"{cell:.5f}"
+    return f"{cell:.3f}"
