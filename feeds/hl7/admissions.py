@@ -11,7 +11,8 @@ from .rows import ObxSubject
 from .times import as_written
 
 _MERGES = frozenset({"A18", "A30", "A34", "A36", "A39", "A40", "A47"})
-_DISCHARGE, _CANCEL_DISCHARGE = "A03", "A13"
+_DISCHARGE = "A03"
+_CANCEL_DISCHARGE = "A13"
 _EXPIRED = frozenset({"20", "40", "41", "42"})  # PV1-36
 _SEXES = {
     "F": his.Sex.FEMALE, "FEMALE": his.Sex.FEMALE, "M": his.Sex.MALE, "MALE": his.Sex.MALE,
@@ -22,35 +23,43 @@ _NO_BIRTH_DATE = date(1901, 1, 1)
 
 
 def read_admission(conversion: Conversion) -> None:
+    """Read an ADT message. A fault in one patient is noted, and the others are still read."""
     message = conversion.message
     event = message.first("EVN")
     trigger = message.header.text(9, 2) or event.text(1)
     time = event.text(6) or event.text(2)
     at = conversion.time(time, date_will_do=True) if time else conversion.send_time()
-    patients: list[list[Segment]] = []
-    for segment in message.segments:
-        if segment.name == "PID":
-            patients.append([])
-        if patients:
-            patients[-1].append(segment)
-    for segments in patients:
-        named = {segment.name: segment for segment in reversed(segments)}
-        patient, visit = named["PID"], named.get("PV1", ABSENT)
+    for segments in _by_patient(message.segments):
+        first_by_name = {segment.name: segment for segment in reversed(segments)}
+        patient = first_by_name["PID"]
+        visit = first_by_name.get("PV1", ABSENT)
         try:
             subject = ObxSubject(conversion.patient(patient), default_at=at)
             read_demographics(conversion, patient, subject, at)
             read_rows(conversion, [segment for segment in segments if segment.name == "OBX"], subject, visit)
             if trigger in _MERGES:
-                _merge(conversion, named.get("MRG", ABSENT), subject.patient_id, at)
+                _merge(conversion, first_by_name.get("MRG", ABSENT), subject.patient_id, at)
             _end_of_stay(conversion, trigger, patient, visit, at)
         except InvalidInput as why:
             conversion.skip("PID", why)
 
 
+def _by_patient(segments: list[Segment]) -> list[list[Segment]]:
+    """Each PID, with the segments between it and the next."""
+    patients: list[list[Segment]] = []
+    for segment in segments:
+        if segment.name == "PID":
+            patients.append([])
+        if patients:
+            patients[-1].append(segment)
+    return patients
+
+
 def read_demographics(conversion: Conversion, patient: Segment, subject: ObxSubject, at: int) -> None:
-    """Sex, and age at that time. The birth date itself goes no further."""
+    """Add the patient's sex, and their age at `at`. The birth date itself goes no further."""
     age = None
-    if born := patient.text(7):
+    born = patient.text(7)
+    if born:
         try:
             age = _age(born, as_datetime(at).date())
         except InvalidInput as why:
@@ -64,15 +73,18 @@ def read_demographics(conversion: Conversion, patient: Segment, subject: ObxSubj
 
 
 def _age(born: str, today: date) -> float:
-    """In completed years, or for an infant in twelfths."""
+    """The age in completed years, or for an infant in twelfths of a year."""
     birth = as_written(born)[0].date()
-    months = (today.year - birth.year) * 12 + today.month - birth.month - (today.day < birth.day)
+    months = (today.year - birth.year) * 12 + today.month - birth.month
+    if today.day < birth.day:
+        months -= 1
     if birth <= _NO_BIRTH_DATE or not -1 <= months <= 125 * 12:
         raise InvalidInput("no-age", "the birth date is a placeholder or impossible, so there is no age")
     return float(months // 12) if months >= 12 else round(max(months, 0) / 12, 2)
 
 
 def _merge(conversion: Conversion, merge: Segment, patient_id: str | None, at: int) -> None:
+    """Add the merge of the MRG segment's former id into `patient_id`, unless they are the same."""
     former = conversion.patient(merge, 1) or conversion.patient(merge, 4)
     if former is None:
         raise InvalidInput("bad-merge", "a merge needs the former id in MRG-1")
@@ -81,10 +93,12 @@ def _merge(conversion: Conversion, merge: Segment, patient_id: str | None, at: i
 
 
 def _end_of_stay(conversion: Conversion, trigger: str, patient: Segment, visit: Segment, at: int) -> None:
-    patient_id, died = conversion.patient(patient), patient.text(29)
-    said = patient.text(30).upper()[:1]
-    dead = said == "Y" or (bool(died) and said != "N")
-    died_at = conversion.time(died, date_will_do=True) if dead and died else None
+    """Add a discharge or its cancellation, and a death, which any ADT message may report."""
+    patient_id = conversion.patient(patient)
+    death_time = patient.text(29)
+    death_indicator = patient.text(30).upper()[:1]
+    dead = death_indicator == "Y" or (bool(death_time) and death_indicator != "N")
+    died_at = conversion.time(death_time, date_will_do=True) if dead and death_time else None
     in_hospital = None
     if trigger in (_DISCHARGE, _CANCEL_DISCHARGE):
         left_at = conversion.time(visit.text(45), date_will_do=True) if visit.text(45) else at
@@ -94,9 +108,11 @@ def _end_of_stay(conversion: Conversion, trigger: str, patient: Segment, visit: 
             if not dead:
                 conversion.add(his.Withdrawal(), ("death", True), at, patient_id, status="D")
         else:
-            in_hospital = visit.text(36) in _EXPIRED or (dead and (died_at or left_at) <= left_at)
-            conversion.add(his.Discharge(not in_hospital), key, left_at, patient_id)
-            died_at = died_at or (left_at if in_hospital else None)
+            dead_on_leaving = dead and (died_at or left_at) <= left_at
+            in_hospital = visit.text(36) in _EXPIRED or dead_on_leaving
+            conversion.add(his.Discharge(alive=not in_hospital), key, left_at, patient_id)
+            if in_hospital and not died_at:
+                died_at = left_at
     if died_at:
         conversion.add(his.Death(in_hospital), ("death", bool(in_hospital)), died_at, patient_id)
     elif dead:

@@ -12,6 +12,8 @@ OWN_SYSTEM = "99PERIOP"
 
 
 class Meaning(NamedTuple):
+    """What an observation is to periop: a kind such as `channel` or `lab`, and for some kinds a name."""
+
     kind: str
     name: str = ""
     unit: str = ""
@@ -35,17 +37,23 @@ _CHANNELS = tuple(name for name in CHANNEL_LIMITS if name != "weight_kg")
 
 
 def meaning_of(text: str, unit: str = "") -> Meaning:
+    """Read a meaning as a site file writes it, such as `spo2`, `asa` or `lab:lactate`."""
     kind, _, name = map(plain_name, text.partition(":"))
     if not name and kind in _CHANNELS:
         return Meaning("channel", kind, unit)
-    if name in (_NAMES[kind] or [name or None]) if kind in _NAMES else (kind in _PLAIN and not name):
+    if kind in _NAMES:
+        allowed = _NAMES[kind]
+        known = name in allowed if allowed else name != ""
+    else:
+        known = kind in _PLAIN and not name
+    if known:
         return Meaning(kind, name, unit)
     named = (f"{kind}:{'|'.join(names or ['NAME'])}" for kind, names in _NAMES.items())
     raise InvalidInput("bad-meaning", f"{text!r} is none of {', '.join([*_CHANNELS, *_PLAIN, *named])}")
 
 
 def _table(rows: dict[str, str], rank: int = 0) -> dict[str, Meaning]:
-    """From `{"meaning unit": "code code"}`."""
+    """The meaning of each code, from rows of the form `{"meaning unit": "code code"}`."""
     return {
         code: meaning_of(*meaning.split())._replace(rank=rank)
         for meaning, codes in rows.items()
@@ -53,8 +61,9 @@ def _table(rows: dict[str, str], rank: int = 0) -> dict[str, Meaning]:
     }
 
 
-LINE_PULSE, CUFF_PULSE = 1, 2
-"""Ranks: the oximeter's pulse comes before both."""
+# The ranks of a pulse from an arterial line and from a cuff. The oximeter's comes before both.
+LINE_PULSE = 1
+CUFF_PULSE = 2
 
 MDC = _table({
     "nibp_sys": "150021 150301", "nibp_dia": "150022 150302", "nibp_mean": "150023 150303",
@@ -107,13 +116,16 @@ _MDIL = re.compile(r"([0-9a-f]{4})-([0-9a-f]{4})")
 
 
 def as_mdc(code: str) -> str:
-    """A Philips MDIL id is an MDC partition and term, in hex."""
+    """The MDC code for a Philips MDIL id, which is a partition and term in hex. Any other code is kept."""
     match = _MDIL.fullmatch(code.lower())
     return str(int(match[1] + match[2], 16)) if match else code
 
 
 def built_in(code: str, system: str, *, mindray: bool) -> Meaning | None:
-    """Mindray's ids are small numbers in no coding system, so they count only in a Mindray message."""
+    """What a code means without a site file, or None if periop does not know it.
+
+    Mindray's ids are small numbers in no coding system, so they count only in a Mindray message.
+    """
     system = system.upper()
     if system == OWN_SYSTEM:
         return meaning_of(code)
@@ -125,8 +137,10 @@ def built_in(code: str, system: str, *, mindray: bool) -> Meaning | None:
         return None
     if code in MINDRAY:
         return MINDRAY[code] if system == "MHC" or (mindray and not system) else None
-    if system in ("", "MDC", "MDIL") and (meaning := _PHILIPS.get(code.lower()) or MDC.get(as_mdc(code))):
-        return meaning
+    if system in ("", "MDC", "MDIL"):
+        meaning = _PHILIPS.get(code.lower()) or MDC.get(as_mdc(code))
+        if meaning:
+            return meaning
     return LOINC.get(code)
 
 
@@ -144,3 +158,4 @@ STEPS = {
     }.items()
     for name in [step, *names.split(",")]
 }
+"""The milestone for each tracking event that needs no site file, by plain name."""

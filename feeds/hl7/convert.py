@@ -15,7 +15,9 @@ MAX_SEGMENTS = 2_000
 MAX_FIELD_LENGTH = 2_000
 """Every row reads the fields above it, so without both limits one message could hold up all senders."""
 _HEADER_FIELDS = 28
-_READ = frozenset({"MSH", "EVN", "PID", "PV1", "MRG", "ORC", "OBR", "OBX", "SPM", "SCH", "AIL", "RXA", "RXR"})
+_SEGMENTS_READ = frozenset(
+    {"MSH", "EVN", "PID", "PV1", "MRG", "ORC", "OBR", "OBX", "SPM", "SCH", "AIL", "RXA", "RXR"}
+)
 
 _READERS: dict[str, Callable[[Conversion], None]] = {
     "ORU": read_observations, "ORF": read_observations, "OUL": read_observations,
@@ -40,7 +42,10 @@ _NOT_USED_ORDERS = {
 
 
 def convert(data: bytes, site: Site, received_at: int, peer: str | None = None) -> Conversion:
-    """Raises `InvalidInput` only if it is not HL7 at all. Anything else is in the result's `skipped`."""
+    """Turn one message into samples and events, by the settings of the feed that sent it.
+
+    It raises `InvalidInput` only if the bytes are not HL7 at all. Anything else is in the result's `skipped`.
+    """
     message = Hl7Message(data, site.default.encoding)
     feed = site.feed(message.header, peer)
     if feed.encoding != site.default.encoding:
@@ -60,21 +65,25 @@ def convert(data: bytes, site: Site, received_at: int, peer: str | None = None) 
 
 
 def _reader(message: Hl7Message) -> Callable[[Conversion], None]:
-    kind, trigger = message.header.text(9).upper(), message.header.text(9, 2).upper()
+    """The reader for the message's type. Raises `InvalidInput` for a type that no score uses."""
+    kind = message.header.text(9).upper()
+    trigger = message.header.text(9, 2).upper()
     if not kind:
         raise InvalidInput("no-type", "MSH-9 does not give the message's type")
-    what = _NOT_USED.get(f"{kind}^{trigger}") or _NOT_USED.get(kind)
-    what = what or _NOT_USED_ORDERS.get(message.first("OBR").text(4))
-    if what or kind not in _READERS:
-        raise InvalidInput("not-used", what or f"a score uses nothing from {kind[:8]} messages")
+    unused = _NOT_USED.get(f"{kind}^{trigger}") or _NOT_USED.get(kind)
+    unused = unused or _NOT_USED_ORDERS.get(message.first("OBR").text(4))
+    if unused or kind not in _READERS:
+        raise InvalidInput("not-used", unused or f"a score uses nothing from {kind[:8]} messages")
     return _READERS[kind]
 
 
 def _check_size(message: Hl7Message) -> None:
+    """Refuse too many segments, or too long a field in one that is read. OBX-5 may be any length."""
     if len(message.segments) > MAX_SEGMENTS:
         raise InvalidInput("too-large", f"it has more than {MAX_SEGMENTS:,} segments")
     for segment in message.segments:
-        if segment.name in _READ and max(map(len, segment.fields)) > MAX_FIELD_LENGTH:
+        if segment.name in _SEGMENTS_READ and max(map(len, segment.fields)) > MAX_FIELD_LENGTH:
             for number, text in enumerate(segment.fields):
-                if len(text) > MAX_FIELD_LENGTH and (field := f"{segment.name}-{number}") != "OBX-5":
+                if len(text) > MAX_FIELD_LENGTH and (segment.name != "OBX" or number != 5):
+                    field = f"{segment.name}-{number}"
                     raise InvalidInput("too-large", f"{field} has more than {MAX_FIELD_LENGTH:,} characters")

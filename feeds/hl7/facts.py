@@ -17,8 +17,9 @@ _VENOUS = re.compile(r"\b(BLDV|BLDMV|MBLD|122555007)\b|\bvenous", re.IGNORECASE)
 
 
 def read_fact(row: ObxRow) -> None:
-    subject, kind = row.subject, row.meaning.kind
-    at = row.at(date_will_do=kind not in ("pain", "fluid"))
+    """Add the event that this row gives, or a withdrawal if it takes an earlier row back."""
+    subject = row.subject
+    at = row.at(date_will_do=row.meaning.kind not in ("pain", "fluid"))
     key = _key(row, at)
 
     def add(body: his.Body) -> None:
@@ -35,13 +36,15 @@ def read_fact(row: ObxRow) -> None:
 
 
 def _key(row: ObxRow, at: int) -> tuple[object, ...]:
-    """What a correction has in common with the row that it corrects."""
-    kind, name, obx = row.meaning.kind, row.meaning.name, row.obx
+    """The fact's identity, which is what a correction has in common with the row that it corrects."""
+    kind = row.meaning.kind
+    obx = row.obx
     if row.subject.operation_id and kind in _ONCE_PER_OPERATION:
-        return kind, name
+        return kind, row.meaning.name
     if kind in _PATIENT_FIELDS:
         # A monitor repeats the weight in every message, each time as if it were new.
-        return (kind, row.value, at // DAY) if obx.text(3) in MDC or obx.text(3) in MINDRAY else (kind, at)
+        from_monitor = obx.text(3) in MDC or obx.text(3) in MINDRAY
+        return (kind, row.value, at // DAY) if from_monitor else (kind, at)
     order = row.subject.order.text(3) or row.subject.order.text(2)
     if kind == "lab" and order:
         return row.conversion.numbered(kind, order, obx.text(3), obx.raw(4))
@@ -49,14 +52,17 @@ def _key(row: ObxRow, at: int) -> tuple[object, ...]:
 
 
 def _body(row: ObxRow) -> his.Body:
-    kind, name = row.meaning.kind, row.meaning.name
+    """What the row says, as the body of an event. A value that does not suit its kind is refused."""
+    kind = row.meaning.kind
+    name = row.meaning.name
     if not row.value:
         raise InvalidInput("no-value", "it has no value")
     match kind:
         case "lab":
             return _lab(row)
         case "height" | "weight" | "age":
-            field, value = _PATIENT_FIELDS[kind], row.number()
+            field = _PATIENT_FIELDS[kind]
+            value = row.number()
             if value < 0 or (value == 0 and kind != "age"):
                 raise InvalidInput("no-value", f"{row.value} stands for no reading")
             return his.PatientFacts(**{field: converted(field, value, row.unit)})  # type: ignore[arg-type]
@@ -90,15 +96,21 @@ def _body(row: ObxRow) -> his.Body:
 
 
 def _lab(row: ObxRow) -> his.LabResult:
-    name, value = row.meaning.name, row.number()
+    """The result in its standard unit. A base deficit becomes a base excess; a venous gas is refused."""
+    name = row.meaning.name
+    value = row.number()
     if name in _ARTERIAL and _VENOUS.search(f"{row.subject.specimen.raw(4)} {row.subject.order.raw(15)}"):
         raise InvalidInput("venous", f"the specimen is venous, and {name} is used only from arterial blood")
     if name == "base_deficit":
-        name, value = "base_excess", 0 - value
-    return his.LabResult(*standard_lab(name, value, row.unit))
+        name = "base_excess"
+        value = 0 - value  # negation would turn 0 into -0.0
+    analyte, value, unit = standard_lab(name, value, row.unit)
+    return his.LabResult(analyte, value, unit)
 
 
 def _asa(text: str) -> his.Assessment:
-    if assessment := ASA_CLASSES.get(re.sub(r"[\s-]", "", text.lower())):
+    """The assessment that an ASA class such as `3` or `III-E` stands for."""
+    assessment = ASA_CLASSES.get(re.sub(r"[\s-]", "", text.lower()))
+    if assessment:
         return assessment
     raise InvalidInput("bad-value", f"{text[:40]!r} is not an ASA class: 1 to 6 or I to VI, perhaps with E")

@@ -35,6 +35,11 @@ _COUNTERS = {
 
 @dataclass(frozen=True)
 class ListenerSettings:
+    """Where a listener binds, whom it admits, and its limits.
+
+    An address beyond loopback is refused unless senders are limited, by address or by certificate.
+    """
+
     host: str = "127.0.0.1"
     port: int = 2575
     allow: tuple[Network, ...] = ()
@@ -52,7 +57,8 @@ class ListenerSettings:
         except (OSError, UnicodeError):
             raise InvalidInput("bad-setting", f"--host {self.host!r} is no address or known name") from None
         exposed = not all(ip_address(address[4][0]).is_loopback for address in addresses)
-        if exposed and not (self.allow or (self.tls and self.tls.verify_mode is ssl.CERT_REQUIRED)):
+        demands_certificates = self.tls and self.tls.verify_mode is ssl.CERT_REQUIRED
+        if exposed and not (self.allow or demands_certificates):
             raise InvalidInput(
                 "bad-setting",
                 f"MLLP has no login, so anyone who can reach {self.host} could write to a patient's score: "
@@ -61,6 +67,7 @@ class ListenerSettings:
 
 
 def networks(texts: list[str]) -> tuple[Network, ...]:
+    """Read the values of `--allow`. Each is an address or a network, or several with commas between."""
     try:
         return tuple(ip_network(part.strip(), strict=False) for text in texts for part in text.split(","))
     except ValueError as error:
@@ -68,8 +75,11 @@ def networks(texts: list[str]) -> tuple[Network, ...]:
 
 
 class Listener(Collector):
+    """An MLLP server that publishes to Kafka. It is also the Prometheus collector of its own counts."""
+
     def __init__(self, cluster: Cluster, site: Site, settings: ListenerSettings) -> None:
-        self.settings, self.port = settings, settings.port
+        self.settings = settings
+        self.port = settings.port
         self._outbox = Outbox(cluster, settings.kafka_timeout_s)
         self._intake = MessageIntake(site, self._outbox, accept_test_data=settings.accept_test_data)
         self.counts = self._intake.counts
@@ -77,6 +87,7 @@ class Listener(Collector):
 
     @asynccontextmanager
     async def serving(self) -> AsyncIterator["Listener"]:
+        """Accept connections for the length of the block. Within it, `port` is the one that was bound."""
         server = await asyncio.start_server(
             self._admit, self.settings.host, self.settings.port, backlog=1_024
         )
@@ -94,6 +105,7 @@ class Listener(Collector):
                 await asyncio.wait(tasks, timeout=self.settings.kafka_timeout_s)
 
     def collect(self) -> Iterator[Metric]:
+        """The counts and the number of open connections, for Prometheus."""
         counts = dict(self.counts)
         for name, (label, description) in _COUNTERS.items():
             family = CounterMetricFamily(f"periop_hl7_{name}", description, labels=[label])
@@ -104,42 +116,50 @@ class Listener(Collector):
         yield GaugeMetricFamily("periop_hl7_connections", "Senders connected now.", len(self._connections))
 
     def _admit(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        peer, settings = (writer.get_extra_info("peername") or ["::"])[0], self.settings
+        """Start a task for a new connection, unless its address is not allowed or there are too many."""
+        settings = self.settings
+        peer = (writer.get_extra_info("peername") or ["::"])[0]
         if settings.allow and not any(ip_address(peer) in network for network in settings.allow):
-            self._turn_away(writer, peer, "not-allowed")
+            self._refuse(writer, peer, "not-allowed")
         elif len(self._connections) >= settings.max_connections:
-            self._turn_away(writer, peer, "too-many")
+            self._refuse(writer, peer, "too-many")
         else:
-            task = asyncio.create_task(self._attend(reader, writer, peer))
+            task = asyncio.create_task(self._serve_connection(reader, writer, peer))
             self._connections.add(task)
             task.add_done_callback(self._connections.discard)
 
-    def _turn_away(self, writer: asyncio.StreamWriter, peer: str, reason: str) -> None:
+    def _refuse(self, writer: asyncio.StreamWriter, peer: str, reason: str) -> None:
+        """Drop a connection unread, and count it."""
         self.counts["refused_connections", reason] += 1
         if self.counts["refused_connections", reason].bit_count() == 1:  # ever more rarely
             log.warning("refused a connection from %s: %s", peer, reason)
         writer.transport.abort()
 
-    async def _attend(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, peer: str) -> None:
+    async def _serve_connection(
+        self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, peer: str
+    ) -> None:
+        """See one connection through from TLS to its close. A frame left unfinished is a dead letter."""
         # A monitor that loses power never closes its connection.
         writer.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         if self.settings.tls:
             try:
                 await writer.start_tls(self.settings.tls, ssl_handshake_timeout=self.settings.stall_s)
             except OSError:
-                return self._turn_away(writer, peer, "tls")
+                return self._refuse(writer, peer, "tls")
         deframer = Deframer(self.settings.max_frame_bytes)
         try:
             with suppress(OSError):
-                await self._converse(reader, writer, deframer, peer)
-            if unfinished := deframer.flush():
+                await self._answer_frames(reader, writer, deframer, peer)
+            unfinished = deframer.flush()
+            if unfinished:
                 await self._intake.answer(unfinished, peer)
         finally:
             writer.close()
 
-    async def _converse(
+    async def _answer_frames(
         self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, deframer: Deframer, peer: str
     ) -> None:
+        """Read and answer frames until the sender closes. Only a frame that has begun can time out."""
         while True:
             try:
                 async with asyncio.timeout(self.settings.stall_s if deframer.in_mid_frame else None):
@@ -173,6 +193,10 @@ async def listen(
         while not stop.is_set():
             with suppress(TimeoutError):
                 await asyncio.wait_for(stop.wait(), REPORT_EVERY_S)
-            if news := listener.counts - reported:
-                log.info(", ".join(f"{what} {which}: {n}" for (what, which), n in sorted(news.items())))
-                reported += news
+            new_counts = listener.counts - reported
+            if new_counts:
+                parts = (
+                    f"{counted} {label}: {total}" for (counted, label), total in sorted(new_counts.items())
+                )
+                log.info(", ".join(parts))
+                reported += new_counts

@@ -31,26 +31,31 @@ _CHARSETS = {
 
 
 class Segment:
-    """Fields and components count from 1, as in the standard. Whatever is not there is empty."""
+    """One line of a message, such as a PID or an OBX, split into its fields.
+
+    Fields and components count from 1, as in the standard. Whatever is not there is empty.
+    """
 
     __slots__ = ("_delimiters", "fields", "name")
 
     def __init__(self, fields: list[str], delimiters: str = DELIMITERS) -> None:
-        self.name, self.fields, self._delimiters = fields[0], fields, delimiters
+        self.name = fields[0]
+        self.fields = fields
+        self._delimiters = delimiters
 
     def raw(self, field: int) -> str:
         """The whole field, still escaped."""
         return self.fields[field].strip() if field < len(self.fields) else ""
 
     def text(self, field: int, component: int = 1) -> str:
-        """Of the field's first repeat, and the component's first part."""
+        """The unescaped text of a component's first part, from the field's first repeat."""
         raw = self.raw(field)
         if not raw or (component == 1 and raw.isalnum()):
             return raw
         components = raw.partition("~")[0].split("^")
-        return (
-            self._plain(components[component - 1].partition("&")[0]) if component <= len(components) else ""
-        )
+        if component > len(components):
+            return ""
+        return self._plain(components[component - 1].partition("&")[0])
 
     def repeats(self, field: int, width: int) -> list[list[str]]:
         """Each repeat as `width` components. A component's parts stay joined by `&`."""
@@ -62,12 +67,14 @@ class Segment:
         return f"{self.name} {' '.join(self.raw(field)[:80].split('^')[:2])}".strip()
 
     def _plain(self, text: str) -> str:
+        """The text stripped and unescaped. HL7's null reads as empty."""
         text = text.strip()
         if "\\" in text:
             return _ESCAPE.sub(self._unescaped, text)
         return "" if text == NULL else text
 
     def _unescaped(self, match: re.Match[str]) -> str:
+        """What one escape sequence stands for: bytes in hex, or one of the sender's own delimiters."""
         code = match[1]
         if code[0] == "X":
             return bytes.fromhex(code[1:]).decode(errors="backslashreplace")
@@ -75,20 +82,28 @@ class Segment:
 
 
 ABSENT = Segment([""])
+"""Stands in for a segment that the message does not have. All its fields are empty."""
 
 
 class Hl7Message:
+    """One message as a list of segments, rewritten to the usual delimiters if it came with others."""
+
     __slots__ = ("header", "segments")
 
     def __init__(self, data: bytes, encoding: str = "utf-8") -> None:
-        """MSH-18 overrides `encoding`. A byte that does not decode is kept as its hex code."""
+        """Parse the bytes, or raise `InvalidInput` if they do not begin with an MSH segment.
+
+        MSH-18 overrides `encoding`. A byte that does not decode is kept as its hex code.
+        """
         data = _trimmed(data)
         match = _HEADER.match(data)
         if match is None:
             raise InvalidInput("not-hl7", "it does not begin with an MSH segment, such as MSH|^~\\&|")
-        declared = match[0].split(match[1])[17:18]
-        encoding = _CHARSETS.get(declared[0].decode("latin-1"), encoding) if declared else encoding
-        delimiters = (match[1] + match[2][:4]).decode()
+        separator = match[1]
+        declared = match[0].split(separator)[17:18]  # MSH-18, if the header goes that far
+        if declared:
+            encoding = _CHARSETS.get(declared[0].decode("latin-1"), encoding)
+        delimiters = (separator + match[2][:4]).decode()
         delimiters += DELIMITERS[len(delimiters) :]
         text = data.decode(encoding, "backslashreplace")
         if delimiters != DELIMITERS:
@@ -98,12 +113,14 @@ class Hl7Message:
         lines = map(str.strip, text.split("\r"))
         self.segments = [Segment(line.split("|"), delimiters) for line in lines if line]
         self.header = self.segments[0]
-        self.header.fields.insert(1, "|")
+        self.header.fields.insert(1, "|")  # the separator itself counts as MSH-1
 
     def first(self, name: str) -> Segment:
+        """The first segment with this name, or `ABSENT`."""
         return next((segment for segment in self.segments if segment.name == name), ABSENT)
 
     def every(self, name: str) -> list[Segment]:
+        """All the segments with this name, in order."""
         return [segment for segment in self.segments if segment.name == name]
 
 
@@ -117,20 +134,29 @@ def split_messages(data: bytes) -> Iterator[bytes]:
 
 
 def escape(text: str) -> str:
+    """The text made safe for a field, with escape sequences for delimiters and control characters."""
     return text.translate(_ESCAPED)
 
 
 def segment_text(name: str, fields: Mapping[int, object]) -> str:
     """A segment with these fields, which are already escaped."""
-    first, head = (3, f"MSH{DELIMITERS}") if name == "MSH" else (1, name)
-    return "|".join([head, *(str(fields.get(n, "")) for n in range(first, max(fields) + 1))]) + "\r"
+    if name == "MSH":  # its first two fields are the delimiters
+        head = f"MSH{DELIMITERS}"
+        first = 3
+    else:
+        head = name
+        first = 1
+    texts = (str(fields.get(number, "")) for number in range(first, max(fields) + 1))
+    return "|".join([head, *texts]) + "\r"
 
 
 def _trimmed(data: bytes) -> bytes:
+    """The bytes without the white space, MLLP framing or byte order mark around them."""
     return data.strip(_PADDING).removeprefix(_BOM).lstrip(_PADDING)
 
 
 @lru_cache(maxsize=16)
 def _to_usual(delimiters: str) -> dict[int, str]:
+    """A translation from a sender's delimiters to the usual ones, which are escaped where they are text."""
     literal = {ord(char): f"\\X{ord(char):02X}\\" for char in DELIMITERS}
     return literal | dict(zip(map(ord, delimiters), DELIMITERS, strict=True))

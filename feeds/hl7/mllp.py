@@ -7,7 +7,8 @@ from typing import NamedTuple
 from .message import Segment, escape, segment_text
 from .times import time_text
 
-START, END = b"\x0b", b"\x1c\r"
+START = b"\x0b"
+END = b"\x1c\r"
 MAX_FRAME_BYTES = 2**20
 SOURCE = "mllp"
 """A dead letter's source, in place of a topic."""
@@ -18,6 +19,8 @@ _FILLER = b" \t\r\n\x00"
 
 
 class Frame(NamedTuple):
+    """The bytes of one frame without its start and end marks, or bytes that failed to make a frame."""
+
     data: bytes
     fault: str | None = None
     """A key of `FAULTS`."""
@@ -30,7 +33,9 @@ FAULTS = {
 }
 
 
-class _At(Enum):
+class _FramingState(Enum):
+    """Where in the byte stream a `Deframer` is."""
+
     BETWEEN = "between frames"
     INSIDE = "inside a frame"
     TRAILER = "after a frame's 1C"
@@ -38,59 +43,70 @@ class _At(Enum):
 
 
 class Deframer:
-    """Gives the same frames however the bytes are cut up. After a bad one, the next 0B starts afresh."""
+    """Splits one connection's bytes into frames.
+
+    It gives the same frames however the bytes are cut up. After a bad one, the next 0B starts afresh.
+    """
 
     def __init__(self, max_bytes: int = MAX_FRAME_BYTES) -> None:
-        self._max_bytes, self._at, self._held = max_bytes, _At.BETWEEN, bytearray()
+        self._max_bytes = max_bytes
+        self._state = _FramingState.BETWEEN
+        self._buffer = bytearray()
 
     @property
     def in_mid_frame(self) -> bool:
-        return bool(self._held)
+        """Whether it holds bytes that are waiting for the end of a frame."""
+        return bool(self._buffer)
 
     def feed(self, data: bytes) -> list[Frame]:
+        """Take in the next bytes, and return the frames that they complete."""
         frames: list[Frame] = []
         position = 0
         while position < len(data):
-            if self._at is _At.TRAILER:
+            if self._state is _FramingState.TRAILER:
                 closed = data[position] == END[1]
                 frames += self._release(None if closed else "unterminated")
-                position += closed
+                if closed:
+                    position += 1
                 continue
             mark = _MARK.search(data, position)
             stop = mark.start() if mark else len(data)
-            if self._at is _At.BETWEEN and not self._held:
-                self._held += data[position:stop].lstrip(_FILLER)
-            elif self._at is not _At.DISCARDING:
-                self._held += data[position:stop]
-            if len(self._held) > self._max_bytes:
-                del self._held[self._max_bytes :]
-                frames += self._release("too-large", _At.DISCARDING)
+            if self._state is _FramingState.BETWEEN and not self._buffer:
+                self._buffer += data[position:stop].lstrip(_FILLER)
+            elif self._state is not _FramingState.DISCARDING:
+                self._buffer += data[position:stop]
+            if len(self._buffer) > self._max_bytes:
+                del self._buffer[self._max_bytes :]
+                frames += self._release("too-large", _FramingState.DISCARDING)
             if mark and mark[0] == START:
                 frames += self.flush()
-                self._at = _At.INSIDE
-            elif mark and self._at is _At.INSIDE:
-                self._at = _At.TRAILER
+                self._state = _FramingState.INSIDE
+            elif mark and self._state is _FramingState.INSIDE:
+                self._state = _FramingState.TRAILER
             elif mark:
                 frames += self.flush()
             position = stop + 1
         return frames
 
     def flush(self) -> list[Frame]:
-        """Give up waiting for the rest of a frame."""
-        return self._release("unframed" if self._at is _At.BETWEEN else "unterminated")
+        """Give up waiting for the rest of a frame, and return any bytes held as a faulty one."""
+        return self._release("unframed" if self._state is _FramingState.BETWEEN else "unterminated")
 
-    def _release(self, fault: str | None, then: _At = _At.BETWEEN) -> list[Frame]:
-        data, self._at = bytes(self._held), then
-        self._held.clear()
+    def _release(self, fault: str | None, then: _FramingState = _FramingState.BETWEEN) -> list[Frame]:
+        """Empty the buffer into a frame, if it holds anything, and move to the state `then`."""
+        data = bytes(self._buffer)
+        self._state = then
+        self._buffer.clear()
         return [Frame(data, fault)] if data else []  # some senders keep a link alive with empty frames
 
 
 def framed(message: bytes) -> bytes:
+    """The message between MLLP's start and end marks, ready to send."""
     return START + message + END
 
 
 class AckCode(Enum):
-    """MSA-1 in original mode and in enhanced mode, then ERR-3."""
+    """How a message is answered. Each value is MSA-1 in original mode and in enhanced mode, then ERR-3."""
 
     ACCEPTED = "AA", "CA", ""
     REFUSED = "AE", "CR", "102^Data type error^HL70357"
@@ -99,7 +115,10 @@ class AckCode(Enum):
 
 
 def acknowledgement(header: Segment, verdict: AckCode, text: str, control_id: str, now: int) -> bytes:
-    """A sender that asks for an accept acknowledgement in MSH-15 gets enhanced mode's code."""
+    """The framed ACK for the message with this header.
+
+    A sender that asks for an accept acknowledgement in MSH-15 gets enhanced mode's code.
+    """
     original, enhanced, error = verdict.value
     code = enhanced if header.text(15) in ("AL", "SU", "ER") else original
 
@@ -112,7 +131,10 @@ def acknowledgement(header: Segment, verdict: AckCode, text: str, control_id: st
         11: echo(11) or "P", 12: echo(12) or "2.6",
     }  # fmt: skip
     reply = segment_text("MSH", fields)
-    reply += segment_text("MSA", {1: code, 2: echo(10)} | ({3: escape(text[:80])} if text else {}))
+    msa = {1: code, 2: echo(10)}
+    if text:
+        msa[3] = escape(text[:80])
+    reply += segment_text("MSA", msa)
     if error:
         reply += segment_text("ERR", {3: error, 4: "E", 8: escape(text[:250])})
     return framed(reply.encode())

@@ -10,7 +10,7 @@ from .facts import read_fact
 from .message import ABSENT, Segment
 from .rows import WITHDRAWN, ObxRow, ObxSubject
 from .values import value_text
-from .vitals import Readings
+from .vitals import SampleBuilder
 
 _USABLE = frozenset({"", "R", "F", "P", "C", "S", "A", "B", "V", "U"})
 _STATUSES = {
@@ -39,7 +39,7 @@ class _OrderGroup:
 
 
 def read_observations(conversion: Conversion) -> None:
-    """An ORU, which may hold several patients."""
+    """Read a message of results, such as an ORU, which may hold several patients."""
     for group in _groups(conversion.message.segments):
         try:
             subject = ObxSubject(conversion.patient(group.patient), None, group.order, group.specimen)
@@ -50,11 +50,16 @@ def read_observations(conversion: Conversion) -> None:
 
 
 def _groups(segments: list[Segment]) -> Iterator[_OrderGroup]:
-    """A specimen follows its rows in an ORU, but comes before its orders in most kinds of OUL."""
-    group, specimen_first = _OrderGroup(), False
+    """Group the rows by the patient, visit, order and specimen that they belong to.
+
+    A specimen follows its rows in an ORU, but comes before its orders in most kinds of OUL.
+    """
+    group = _OrderGroup()
+    specimen_first = False
     for segment in segments:
         name = segment.name
-        specimen_first |= name == "SPM" and group.order is ABSENT
+        if name == "SPM" and group.order is ABSENT:
+            specimen_first = True
         if name == "OBX":
             group.rows.append(segment)
         elif name == "SPM" and not specimen_first:
@@ -69,19 +74,25 @@ def _groups(segments: list[Segment]) -> Iterator[_OrderGroup]:
             elif name == "SPM":
                 group = _OrderGroup(group.patient, group.visit, specimen=segment)
             else:
-                group = _OrderGroup(
-                    group.patient, group.visit, segment, group.specimen if specimen_first else ABSENT
-                )
+                specimen = group.specimen if specimen_first else ABSENT
+                group = _OrderGroup(group.patient, group.visit, segment, specimen)
     if group.rows:
         yield group
 
 
 def read_rows(conversion: Conversion, rows: list[Segment], subject: ObxSubject, visit: Segment) -> None:
-    feed, header = conversion.feed, conversion.message.header
+    """Read one subject's OBX rows: vitals as samples, and all else as events.
+
+    A row that cannot be used is noted, and the others are still read. This runs for every monitor message,
+    so its three steps are written in line.
+    """
+    feed = conversion.feed
+    header = conversion.message.header
+
+    # Look up every code first, since a laboratory result in any row changes what a saturation means.
     sender = header.raw(3).lower()
-    mindray = "mindray" in sender + subject.order.raw(4).lower() or not (sender or subject.order.raw(4))
-    readings = Readings(conversion)
-    container_times: dict[str, str] = {}
+    service = subject.order.raw(4).lower()
+    mindray = "mindray" in sender + service or not (sender or service)
     meanings: list[Meaning | None] = []
     for obx in rows:
         try:
@@ -89,6 +100,10 @@ def read_rows(conversion: Conversion, rows: list[Segment], subject: ObxSubject, 
         except InvalidInput:
             meanings.append(None)
     from_specimen = any(meaning and meaning.kind == "lab" for meaning in meanings)
+
+    # Read each row. One with a time but no value lends that time to the rows that it contains.
+    samples = SampleBuilder(conversion)
+    container_times: dict[str, str] = {}
     for obx, meaning in zip(rows, meanings, strict=True):
         value = value_text(obx)
         if not value and obx.raw(14):
@@ -100,29 +115,34 @@ def read_rows(conversion: Conversion, rows: list[Segment], subject: ObxSubject, 
                 meaning = Meaning("lab", "sao2")  # the same code, but from a blood gas
             time = obx.text(14) or _container_time(obx, container_times) or subject.time
             row = ObxRow(conversion, subject, obx, meaning, value, time)
-            _check_standing(row)
+            _check_usable(row)
             if meaning.kind in _VITAL:
-                readings.take(row)
+                samples.add(row)
             else:
                 read_fact(row)
         except InvalidInput as why:
             conversion.skip(obx.title(3), why)
-    if readings:
+
+    # Place the samples by their device, or else by their feed, or else by the bed in PV1-3.
+    if samples:
         device = next((obx.repeats(18, 3)[0] for obx in rows if obx.raw(18)), [])
         names = [*filter(None, device), header.text(3, 2), header.text(3)]
         location = next((feed.devices[name] for name in names if name in feed.devices), None)
         location = location or feed.location or feed.place(visit, 3)
-        readings.finish(subject.patient_id, location, next(filter(None, device), None))
+        samples.finish(subject.patient_id, location, next(filter(None, device), None))
 
 
 def _why_unused(conversion: Conversion, obx: Segment, value: str, meaning: Meaning | None) -> InvalidInput:
-    code, label, kind = obx.text(3), obx.text(3, 2), obx.raw(2)
+    """The reason to skip a row whose code is ignored or unknown. One worth mapping is noted as unmapped."""
+    code = obx.text(3)
+    label = obx.text(3, 2)
+    value_type = obx.raw(2)
     if meaning:
         return InvalidInput("not-used", "the site file ignores this code")
     if not value:
         return InvalidInput("not-used", "it has no value: a heading, or a part of a device")
-    if kind in _NOT_MEASUREMENTS:
-        return InvalidInput("not-used", f"a row of type {kind} is a waveform, a time or an attachment")
+    if value_type in _NOT_MEASUREMENTS:
+        return InvalidInput("not-used", f"a row of type {value_type} is a waveform, a time or an attachment")
     if code:
         conversion.unmapped.append(Unmapped("codes", code, label))
     if code in CUFF_OR_LINE:
@@ -130,11 +150,16 @@ def _why_unused(conversion: Conversion, obx: Segment, value: str, meaning: Meani
     return InvalidInput("unmapped", "the code is not built in or in the site file")
 
 
-def _check_standing(row: ObxRow) -> None:
+def _check_usable(row: ObxRow) -> None:
+    """Raise `InvalidInput` if the row's flags (OBX-8) or status (OBX-11) say not to use it.
+
+    A withdrawn fact passes, so that it can take the earlier one back. A sample cannot be taken back.
+    """
     if row.obx.raw(8):
         for flag, *_ in row.obx.repeats(8, 1):
-            if verdict := _FLAGS.get(flag.upper()):
-                raise InvalidInput("flagged", f"OBX-8 is {flag}: {verdict}")
+            objection = _FLAGS.get(flag.upper())
+            if objection:
+                raise InvalidInput("flagged", f"OBX-8 is {flag}: {objection}")
     status = row.status
     if status in _USABLE or (status == "X" and row.conversion.feed.accept_status_x):
         return
@@ -143,7 +168,10 @@ def _check_standing(row: ObxRow) -> None:
 
 
 def _path(obx: Segment) -> str:
-    """OBX-4 places a row in its device: 1.2.0.0 holds 1.2.1.0, which holds 1.2.1.5."""
+    """The row's place in its device (OBX-4), without trailing zeros.
+
+    1.2.0.0 holds 1.2.1.0, which holds 1.2.1.5.
+    """
     path = obx.raw(4)[:64]
     while path.endswith(".0"):
         path = path[:-2]
@@ -151,6 +179,7 @@ def _path(obx: Segment) -> str:
 
 
 def _container_time(obx: Segment, times: dict[str, str]) -> str:
+    """The time of the nearest row that contains this one. It is empty if none has a time."""
     path = _path(obx) if times else ""
     while path := path.rpartition(".")[0]:
         if path in times:

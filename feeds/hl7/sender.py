@@ -17,17 +17,23 @@ RETRIES = 12
 
 
 class Answer(NamedTuple):
+    """A listener's acknowledgement of one message, with any reason that it gave."""
+
     verdict: AckCode
     text: str
 
 
 class Sender:
+    """One connection to an MLLP listener. Get one from `Sender.open`."""
+
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        self._reader, self._writer = reader, writer
+        self._reader = reader
+        self._writer = writer
 
     @classmethod
     @asynccontextmanager
     async def open(cls, host: str, port: int, tls: ssl.SSLContext | None = None) -> AsyncIterator["Sender"]:
+        """Connect for the length of the block. Raises `OSError` if the listener cannot be reached."""
         try:
             reader, writer = await asyncio.open_connection(host, port, ssl=tls)
         except OSError as error:
@@ -38,18 +44,24 @@ class Sender:
             writer.close()
 
     async def send(self, messages: Sequence[bytes]) -> list[Answer]:
-        """Each message's answer, after sending again those that the listener asks for."""
+        """Send the messages, and return each one's last answer.
+
+        Those that the listener asks for again are sent again, up to `RETRIES` times in all.
+        """
         answers: dict[int, Answer] = {}
         waiting = list(range(len(messages)))
         for attempt in range(RETRIES):
             await asyncio.sleep(min(attempt, 1))
             self._writer.write(b"".join(framed(messages[index]) for index in waiting))
-            answers |= {index: await self._answer() for index in waiting}
-            if not (waiting := [index for index in waiting if answers[index].verdict is AckCode.TRY_AGAIN]):
+            for index in waiting:
+                answers[index] = await self._read_answer()
+            waiting = [index for index in waiting if answers[index].verdict is AckCode.TRY_AGAIN]
+            if not waiting:
                 break
         return list(answers.values())
 
-    async def _answer(self) -> Answer:
+    async def _read_answer(self) -> Answer:
+        """Wait for the next acknowledgement. A code that is not known counts as a refusal."""
         try:
             async with asyncio.timeout(ANSWER_TIMEOUT_S):
                 reply = Hl7Message(await self._reader.readuntil(END))
@@ -68,7 +80,8 @@ class Sender:
 
     async def speak(self, stream: Iterable[Timed], speed: float, origin: int) -> int:
         """Send simulated records as `paced` times them. Returns how many messages were accepted."""
-        speaker, sent = Speaker(), 0
+        speaker = Speaker()
+        sent = 0
         async for batch in paced(stream, speed, origin):
             for answer in await self.send([speaker.message(record) for _, record in batch]):
                 if answer.verdict is not AckCode.ACCEPTED:

@@ -21,11 +21,15 @@ _SELECTORS = frozenset({"application", "facility", "address"})
 
 
 class LocalCode(Struct, forbid_unknown_fields=True):
+    """What one of the site's own observation codes means, and the unit for a row that names none."""
+
     means: str
     unit: str = ""
 
 
 class ProcedureTraits(Struct, forbid_unknown_fields=True):
+    """What the site file knows of a procedure code. It is added to each booking with that code."""
+
     classes: tuple[str, ...] = ()
     magnitude: Literal["minor", "intermediate", "major", "complex"] | None = None
     approach: str | None = None
@@ -60,13 +64,15 @@ class Feed(Struct, dict=True, forbid_unknown_fields=True):
             raise ValueError(f"{self.encoding!r} is not an encoding, such as utf-8 or cp1252") from None
         if self.location and not (self.application or self.facility or self.address):
             raise ValueError("location belongs in a [[feed]] that carries one bed")
-        _ = self.zone, self.network, self.steps, self._local
+        # Work these out now, so that a mistake in the site file is found when it is read.
+        _ = self.zone, self.network, self.steps, self._local_meanings
         for drug in self.drugs.values():
             if ":" in drug and meaning_of(drug).kind != "fluid":
                 raise ValueError(f"the drug {drug!r} must be a generic name or fluid:KIND")
 
     @cached_property
     def zone(self) -> ZoneInfo | None:
+        """The zone for times that have no offset, if the site names one."""
         try:
             return ZoneInfo(self.timezone) if self.timezone else None
         except (KeyError, ValueError, OSError):
@@ -74,38 +80,46 @@ class Feed(Struct, dict=True, forbid_unknown_fields=True):
 
     @cached_property
     def network(self) -> Network | None:
+        """The addresses that this sender connects from, if the site names them."""
         return ip_network(self.address, strict=False) if self.address else None
 
     @cached_property
     def steps(self) -> dict[str, his.Step | None]:
-        """By plain name. None for an event that the site has no use for."""
+        """The milestone for each tracking event, by plain name. None for one that the site ignores."""
         choices = {step.lower(): step for step in STEPS.values()} | {"ignore": None}
-        if unknown := {plain_name(step) for step in self.milestones.values()} - choices.keys():
+        unknown = {plain_name(step) for step in self.milestones.values()} - choices.keys()
+        if unknown:
             raise ValueError(f"the milestone {min(unknown)!r} is none of {', '.join(choices)}")
-        return STEPS | {plain_name(name): choices[plain_name(step)] for name, step in self.milestones.items()}
+        local = {plain_name(name): choices[plain_name(step)] for name, step in self.milestones.items()}
+        return STEPS | local
 
     @cached_property
-    def _local(self) -> dict[str, Meaning]:
+    def _local_meanings(self) -> dict[str, Meaning]:
         return {
             code: meaning_of(entry) if isinstance(entry, str) else meaning_of(entry.means, entry.unit)
             for code, entry in self.codes.items()
         }
 
     @cached_property
-    def _remembered(self) -> dict[tuple[str, bool], Meaning | None]:
+    def _meaning_cache(self) -> dict[tuple[str, bool], Meaning | None]:
         return {}
 
     def meaning(self, row: Segment, *, mindray: bool) -> Meaning | None:
-        """Of OBX-3. The site's word comes first, then the row's main code, then its alternate."""
+        """What a row's code (OBX-3) means, or None if it is not known.
+
+        The site's word comes first, then the row's main code, then its alternate.
+        """
         key = row.raw(3), mindray
-        if key not in self._remembered:
-            if len(self._remembered) >= _MAX_REMEMBERED_CODES or len(key[0]) > 1_000:
-                self._remembered.clear()
-            codes = [(row.text(3, at), row.text(3, at + 2)) for at in (1, 4)]
-            found = [self._local.get(f"{code}^{system}") or self._local.get(code) for code, system in codes]
-            found += [built_in(code, system, mindray=mindray) for code, system in codes]
-            self._remembered[key] = next(filter(None, found), None)
-        return self._remembered[key]
+        if key not in self._meaning_cache:
+            if len(self._meaning_cache) >= _MAX_REMEMBERED_CODES or len(key[0]) > 1_000:
+                self._meaning_cache.clear()
+            main = row.text(3, 1), row.text(3, 3)
+            alternate = row.text(3, 4), row.text(3, 6)
+            local = self._local_meanings
+            found = [local.get(f"{code}^{system}") or local.get(code) for code, system in (main, alternate)]
+            found += [built_in(code, system, mindray=mindray) for code, system in (main, alternate)]
+            self._meaning_cache[key] = next(filter(None, found), None)
+        return self._meaning_cache[key]
 
     def place(self, segment: Segment, field: int) -> str | None:
         """A location field as `ward^room^bed`, or the site's name for that."""
@@ -114,6 +128,7 @@ class Feed(Struct, dict=True, forbid_unknown_fields=True):
         return self.locations.get("^".join([*parts, facility])) or self.locations.get(place) or place or None
 
     def sends(self, header: Segment, peer: str | None) -> bool:
+        """Whether a message with this header, from the address `peer`, is this feed's."""
         return (
             self.application in ("", header.text(3), header.text(3, 2))
             and self.facility in ("", header.text(4), header.text(4, 2))
@@ -122,11 +137,16 @@ class Feed(Struct, dict=True, forbid_unknown_fields=True):
 
 
 class Site:
-    """A site file's top level applies to every sender, and each [[feed]] adds to it or overrides it."""
+    """One hospital's settings, as a `Feed` for each of its senders.
+
+    A site file's top level applies to every sender, and each [[feed]] adds to it or overrides it.
+    """
 
     def __init__(self, table: dict[str, Any] | None = None, timezone: str | None = None) -> None:
-        """`timezone` is for feeds that do not name their own."""
-        shared = dict(table or {}) | ({"timezone": timezone} if timezone else {})
+        """Check and take in a parsed site file. `timezone` is for feeds that do not name their own."""
+        shared = dict(table or {})
+        if timezone:
+            shared["timezone"] = timezone
         try:
             own = msgspec.convert(shared.pop("feed", []), list[dict[str, Any]])
             if _SELECTORS & shared.keys() or not all(_SELECTORS & feed.keys() for feed in own):
@@ -137,9 +157,14 @@ class Site:
             raise InvalidInput("bad-setting", f"in the site's settings: {error}") from None
 
     def feed(self, header: Segment, peer: str | None = None) -> Feed:
+        """The first [[feed]] that fits this message, or else the top level of the site file."""
         return next((feed for feed in self.feeds if feed.sends(header, peer)), self.default)
 
 
 def _overlaid(shared: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
-    tables = (name for name in own if isinstance(own[name], dict) and isinstance(shared.get(name), dict))
-    return shared | own | {name: shared[name] | own[name] for name in tables}
+    """A feed's own settings laid over the shared ones. A table that both have is merged key by key."""
+    settings = shared | own
+    for name, value in own.items():
+        if isinstance(value, dict) and isinstance(shared.get(name), dict):
+            settings[name] = shared[name] | value
+    return settings

@@ -15,15 +15,19 @@ _TIME = re.compile(
 )
 
 
-class Stamp(NamedTuple):
+class Hl7Time(NamedTuple):
+    """The instant that a written time stands for, or the two that it may."""
+
     earliest: int
     latest: int
     """Later than `earliest` only in the hour that repeats when the clocks go back."""
     offset: tzinfo | None
-    """If the text gave one."""
+    """The offset from UTC, if the text gave one."""
     to_the_minute: bool
+    """False for a bare date or hour."""
 
     def nearest(self, reference: int) -> int:
+        """Whichever of the two instants is nearer to `reference`."""
         return self.earliest if reference * 2 < self.earliest + self.latest else self.latest
 
 
@@ -42,29 +46,32 @@ def as_written(text: str) -> tuple[datetime, bool]:
 
 
 @lru_cache(maxsize=4096)
-def read_time(text: str, zone: tzinfo | None) -> Stamp:
-    """`zone` applies if the text has no offset."""
+def read_time(text: str, zone: tzinfo | None) -> Hl7Time:
+    """Read a time, and refuse a placeholder or one that never was. `zone` applies if it has no offset."""
     moment, to_the_minute = as_written(text)
     if not 1970 < moment.year < 2100:
         raise InvalidInput("bad-time", f"{text} is a placeholder, or the sender's clock is not set")
     if moment.tzinfo:
-        return Stamp(instant(moment), instant(moment), moment.tzinfo, to_the_minute)
+        return Hl7Time(instant(moment), instant(moment), moment.tzinfo, to_the_minute)
     if zone is None:
         raise InvalidInput(
             "naive-time", f"{text} has no offset: give --timezone, or the feed's timezone in the site file"
         )
-    earliest, latest = (instant(moment.replace(tzinfo=zone, fold=fold)) for fold in (0, 1))
+    earliest = instant(moment.replace(tzinfo=zone, fold=0))
+    latest = instant(moment.replace(tzinfo=zone, fold=1))
     if earliest > latest:
         raise InvalidInput("bad-time", f"{text} does not exist in {zone}: the clocks went forward then")
-    return Stamp(earliest, latest, None, to_the_minute)
+    return Hl7Time(earliest, latest, None, to_the_minute)
 
 
 def time_text(at: int) -> str:
+    """An instant as HL7 writes it, in UTC. It has milliseconds only if they are not zero."""
     fraction = f".{at % 1000:03}" if at % 1000 else ""
     return f"{as_datetime(at):%Y%m%d%H%M%S}{fraction}+0000"
 
 
 def _offset(text: str | None) -> tzinfo | None:
+    """The fixed zone that a suffix such as `Z`, `+0100` or `-05:00` names."""
     if text is None:
         return None
     if text == "Z":

@@ -20,12 +20,17 @@ _MDC_UNITS = {
 
 
 class Number(NamedTuple):
+    """A numeric value, with the `<` or `>` that came before it if it is only a limit."""
+
     value: float
     comparator: str = ""
 
 
 def value_text(row: Segment) -> str:
-    """OBX-5. A structured number (SN) such as `>^7` or `^140^/^90` reads as it would be typed."""
+    """A row's value (OBX-5) as text, cut short if it is very long.
+
+    A structured number (SN) such as `>^7` or `^140^/^90` reads as it would be typed.
+    """
     raw = row.raw(5)
     if "^" in raw and row.raw(2) in ("SN", "NM"):
         text = " ".join(row.repeats(5, 4)[0]).strip()
@@ -36,6 +41,7 @@ def value_text(row: Segment) -> str:
 
 @lru_cache(maxsize=4096)
 def number(text: str) -> Number:
+    """Read a number with a decimal point or comma. One such as `1,200` could be either, and is refused."""
     match = _NUMBER.fullmatch(text)
     if match is None:
         if not text.strip("*-? "):
@@ -47,9 +53,10 @@ def number(text: str) -> Number:
 
 
 def unit_text(segment: Segment, field: int) -> str:
-    """A coded unit in letters."""
+    """The unit in this field, in letters even if it came as an MDC code."""
     raw = segment.raw(field)
-    if power := re.match(r"x?10\^\d+/\w+", raw):  # an unescaped caret, which is common here
+    power = re.match(r"x?10\^\d+/\w+", raw)  # an unescaped caret, which is common here
+    if power:
         return power[0]
     code = segment.text(field)
     return _MDC_UNITS.get(as_mdc(code), code) or segment.text(field, 2)

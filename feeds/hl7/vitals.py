@@ -11,15 +11,21 @@ from .codes import CUFF_PULSE
 from .conversion import Conversion
 from .rows import ObxRow
 
-_CUFF, _LINE = CHANNELS[:3], CHANNELS[3:6]
+# Each is systolic, diastolic and mean.
+_CUFF = CHANNELS[:3]
+_LINE = CHANNELS[3:6]
 
 
 class _ChannelValue(NamedTuple):
+    """A value in its channel's standard unit, and the row that it came from."""
+
     value: float
     row: ObxRow
 
 
-class Readings:
+class SampleBuilder:
+    """Gathers one subject's vitals by time and channel, and then adds them to the conversion as samples."""
+
     def __init__(self, conversion: Conversion) -> None:
         self._conversion = conversion
         self._by_time: dict[int, dict[str, _ChannelValue]] = {}
@@ -27,7 +33,8 @@ class Readings:
     def __bool__(self) -> bool:
         return bool(self._by_time)
 
-    def take(self, row: ObxRow) -> None:
+    def add(self, row: ObxRow) -> None:
+        """Take in a row's values. Of two for one channel and time, the less preferred is skipped."""
         if row.meaning.kind == "channel":
             values = {channel_name(row.meaning.name): row.number()}
         else:  # 140/90, or 140/90 (107)
@@ -39,22 +46,28 @@ class Readings:
         # A monitor's ways to write a gap are all zero or less, and such a row's time may be a filler too.
         if all(value <= 0 and name in CHANNEL_LIMITS for name, value in values.items()):
             raise InvalidInput("no-value", f"{row.value} stands for no reading")
-        unit, at = row.unit, row.at()
+        unit = row.unit
+        at = row.at()
         for name, value in values.items():
             reading = _ChannelValue(converted(name, value, unit), row)
             channels = self._by_time.setdefault(at, {})
-            if rival := channels.get(name):
+            rival = channels.get(name)
+            if rival:
                 reading, loser = sorted((rival, reading), key=lambda each: self._preference(name, each))
                 second = f"{name} {loser.value:g} gives way to {reading.value:g} from another row"
                 self._conversion.skip(loser.row.where, InvalidInput("second-source", second))
             channels[name] = reading
 
     def _preference(self, name: str, reading: _ChannelValue) -> tuple[bool, int, int]:
-        prefer, path = self._conversion.feed.prefer, reading.row.obx.raw(4) + "."
-        place = next((n for n, start in enumerate(prefer) if path.startswith(start + ".")), len(prefer))
-        return _fault(name, reading.value) is not None, place, reading.row.meaning.rank
+        """A sort key, best first: a plausible value, then the site's preferred source, then the rank."""
+        prefer = self._conversion.feed.prefer
+        path = reading.row.obx.raw(4) + "."
+        position = next((n for n, start in enumerate(prefer) if path.startswith(start + ".")), len(prefer))
+        implausible = _range_fault(name, reading.value) is not None
+        return implausible, position, reading.row.meaning.rank
 
     def finish(self, patient_id: str | None, location: str | None, device_id: str | None) -> None:
+        """Add the samples to the conversion. A cuff reading, with any pulse that it took, has its own."""
         conversion = self._conversion
         for name, text in (("a location", location), ("a device id", device_id)):
             if text is not None:
@@ -64,26 +77,36 @@ class Readings:
             cuff = {name: values.pop(name) for name in _CUFF if name in values}
             if cuff and "pulse" in values and channels["pulse"].row.meaning.rank == CUFF_PULSE:
                 cuff["pulse"] = values.pop("pulse")
-            if other := {name: values.pop(name) for name in list(values) if name not in CHANNELS}:
+            other = {name: values.pop(name) for name in list(values) if name not in CHANNELS}
+            if other:
                 if len(other) > MAX_EXTRA_CHANNELS:
                     raise InvalidInput("too-large", f"it has more than {MAX_EXTRA_CHANNELS} extra channels")
                 values["other"] = other
             for part in filter(None, (cuff, values)):
                 conversion.samples.append(VitalsSample(at, None, patient_id, location, device_id, **part))
                 conversion.check_clock(at)
-            if cuff and conversion.sent_at and (age := conversion.sent_at - at) > HOUR:
-                old = f"the cuff reading is {age / HOUR:.1f} hours old: it keeps the time of its cycle"
+            if cuff and conversion.sent_at and conversion.sent_at - at > HOUR:
+                hours = (conversion.sent_at - at) / HOUR
+                old = f"the cuff reading is {hours:.1f} hours old: it keeps the time of its cycle"
                 conversion.caution("OBX-14", "old-cuff", old)
         if conversion.samples and not (patient_id or location):
             nowhere = "no patient or bed is named: give the device or its feed a location in the site file"
             conversion.caution("PV1-3", "no-location", nowhere)
 
     def _plausible(self, channels: dict[str, _ChannelValue]) -> dict[str, Any]:
-        faults = {name: fault for name, (value, _) in channels.items() if (fault := _fault(name, value))}
+        """The values that can be believed, by channel. The rest are noted as skipped."""
+        faults = {}
+        for name, reading in channels.items():
+            fault = _range_fault(name, reading.value)
+            if fault:
+                faults[name] = fault
         # A pressure is one measurement: an aborted cuff cycle or a flushed line spoils all three numbers.
         for names in (_CUFF, _LINE):
-            high, low = channels.get(names[0]), channels.get(names[1])
-            if names[0] in faults or names[1] in faults or (high and low and high.value <= low.value):
+            systolic = channels.get(names[0])
+            diastolic = channels.get(names[1])
+            out_of_range = names[0] in faults or names[1] in faults
+            inverted = systolic and diastolic and systolic.value <= diastolic.value
+            if out_of_range or inverted:
                 spoilt = InvalidInput("implausible", "it is part of an implausible pressure")
                 faults = {name: spoilt for name in names if name in channels} | faults
         for name, fault in faults.items():
@@ -91,7 +114,8 @@ class Readings:
         return {name: reading.value for name, reading in channels.items() if name not in faults}
 
 
-def _fault(name: str, value: float) -> InvalidInput | None:
+def _range_fault(name: str, value: float) -> InvalidInput | None:
+    """The error for a value outside its channel's limits, or None for one within them."""
     try:
         within(name, value, *CHANNEL_LIMITS.get(name, OTHER_CHANNEL_LIMITS))
     except InvalidInput as fault:

@@ -11,6 +11,8 @@ from ...schemas.his import Sex, Urgency
 
 
 class Procedure(NamedTuple):
+    """A kind of operation, and what is usual for it."""
+
     name: str
     kind: str
     magnitude: str
@@ -22,6 +24,7 @@ class Procedure(NamedTuple):
     """How much it hurts, 0 to 1."""
     blood_loss_ml: int
     regional_share: float = 0.0
+    """How often it is done under regional anaesthesia."""
 
 
 PROCEDURES = (
@@ -44,7 +47,7 @@ _PREVALENCE = {
 
 
 class Timetable(NamedTuple):
-    """Minutes from entering the room."""
+    """When each milestone is reached, in minutes from entering the room."""
 
     induction: float
     incision: float
@@ -57,6 +60,8 @@ class Timetable(NamedTuple):
 
 @dataclass(frozen=True)
 class SimulatedCase:
+    """One patient and their planned operation, with the hidden traits that shape its course."""
+
     procedure: Procedure
     timetable: Timetable
     regional: bool
@@ -76,6 +81,7 @@ class SimulatedCase:
 
     @property
     def magnitude(self) -> int:
+        """The size of the operation, from 0 for minor to 3 for complex."""
         return MAGNITUDES.index(self.procedure.magnitude)
 
     @property
@@ -84,39 +90,41 @@ class SimulatedCase:
 
 
 def draw_plan(rng: Generator, minutes: float | None) -> tuple[Procedure, Timetable]:
+    """Draw a procedure and the times of its milestones. `minutes`, if given, fixes the time in the room."""
     procedure = PROCEDURES[rng.integers(len(PROCEDURES))]
     usual = procedure.minutes * rng.lognormal(0, 0.2)
     total = minutes or max(usual, 35)
     # Getting ready and waking take much the same time in any operation, unless it is very short.
     shrink = min(total / 70, 1)
     settling, preparing, emerging, leaving = rng.uniform([4, 9, 7, 3], [8, 16, 13, 6]) * shrink
-    awake, in_recovery = total - leaving, total + rng.uniform(1, 3)
-    theatre = settling, settling + preparing, awake - emerging, awake, total
-    return procedure, Timetable(*map(float, (*theatre, in_recovery, in_recovery + rng.uniform(40, 60))))
+    awake = total - leaving
+    in_recovery = total + rng.uniform(1, 3)
+    out_of_recovery = in_recovery + rng.uniform(40, 60)
+    timetable = Timetable(
+        induction=float(settling),
+        incision=float(settling + preparing),
+        closure=float(awake - emerging),
+        awake=float(awake),
+        out_of_room=float(total),
+        in_recovery=float(in_recovery),
+        out_of_recovery=float(out_of_recovery),
+    )
+    return procedure, timetable
 
 
 def draw_case(rng: Generator, procedure: Procedure, timetable: Timetable) -> SimulatedCase:
+    """Draw a patient for this procedure. Larger operations get older patients, who tend to be frailer."""
     magnitude = MAGNITUDES.index(procedure.magnitude)
     age = int(np.clip(rng.normal(52 + 3 * magnitude, 16), 18, 95))
     female = rng.random() < 0.5 or procedure.kind in ("breast", "gynaecological")
     frailty = 0.5 * (age - 56) / 16 + 0.87 * rng.normal()
-    comorbidities = {
-        name: rng.random() < 1 / (1 + (1 / share - 1) * exp(-frailty)) for name, share in _PREVALENCE.items()
-    }
-    comorbidities["chronic_pain"] = rng.random() < 0.15
+    comorbidities = _draw_comorbidities(rng, frailty)
     height = rng.normal(163 if female else 176, 7)
-    creatinine = (66 if female else 82) * exp(0.1 * frailty + 0.2 * max(frailty, 0) + rng.normal(0, 0.17))
-    labs = {
-        "haemoglobin": round(max(rng.normal(130 if female else 143, 12) - 9 * frailty, 60)),
-        "rdw": round(13.4 * exp(0.05 * frailty + rng.normal(0, 0.07)), 1),
-        "creatinine": round(creatinine),
-        "egfr": round(175 * (creatinine / 88.4) ** -1.154 * age**-0.203 * (0.742 if female else 1)),  # MDRD
-        "albumin": round(rng.normal(41, 3) - 2.5 * frailty),
-    }
+    labs = _draw_labs(rng, age, frailty, female=female)
     urgencies = Urgency.ELECTIVE, Urgency.EXPEDITED, Urgency.URGENT, Urgency.IMMEDIATE
     return SimulatedCase(
-        procedure,
-        timetable,
+        procedure=procedure,
+        timetable=timetable,
         regional=rng.random() < procedure.regional_share,
         urgency=urgencies[np.searchsorted([0.74, 0.82, 0.96], rng.random())],
         age=age,
@@ -129,3 +137,25 @@ def draw_case(rng: Generator, procedure: Procedure, timetable: Timetable) -> Sim
         frailty=frailty,
         sensitivity=rng.lognormal(0, 0.4),
     )
+
+
+def _draw_comorbidities(rng: Generator, frailty: float) -> dict[str, bool]:
+    """Draw which conditions the patient has. Frailty adds to the log odds of all but chronic pain."""
+    comorbidities = {}
+    for name, prevalence in _PREVALENCE.items():
+        odds_against = (1 / prevalence - 1) * exp(-frailty)
+        comorbidities[name] = rng.random() < 1 / (1 + odds_against)
+    comorbidities["chronic_pain"] = rng.random() < 0.15
+    return comorbidities
+
+
+def _draw_labs(rng: Generator, age: int, frailty: float, *, female: bool) -> dict[str, float]:
+    """Draw the pre-operative blood results, which are worse in the frail."""
+    creatinine = (66 if female else 82) * exp(0.1 * frailty + 0.2 * max(frailty, 0) + rng.normal(0, 0.17))
+    return {
+        "haemoglobin": round(max(rng.normal(130 if female else 143, 12) - 9 * frailty, 60)),
+        "rdw": round(13.4 * exp(0.05 * frailty + rng.normal(0, 0.07)), 1),
+        "creatinine": round(creatinine),
+        "egfr": round(175 * (creatinine / 88.4) ** -1.154 * age**-0.203 * (0.742 if female else 1)),  # MDRD
+        "albumin": round(rng.normal(41, 3) - 2.5 * frailty),
+    }
