@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
-from sqlalchemy import select
+from sqlalchemy import Connection, select
 
 from ..schemas import internal
 from ..schemas.journal import JournalEntry, Journalled
@@ -20,10 +20,13 @@ _BATCH_OPERATIONS = 200
 _BATCH_BYTES = 8 * 2**20
 
 _EncodedJournals = dict[str, list[tuple[Journalled, bytes]]]
+"""By operation id, each entry with the payload that the archive stores."""
 
 
 @dataclass
 class Archived:
+    """What became of the operations that were offered to the archive."""
+
     added: int = 0
     unchanged: int = 0
     erased: int = 0
@@ -32,10 +35,12 @@ class Archived:
     """Operations that the archive already holds with other content."""
 
     def summary(self) -> str:
+        """The counts, as one line for the user."""
         erased = f", {self.erased:,} left out as erased" if self.erased else ""
         return f"{self.added:,} operations archived, {self.unchanged:,} already there{erased}"
 
     def raise_if_refused(self) -> None:
+        """Raise `InvalidInput`, naming the first few, if any operation was refused."""
         if self.refused:
             named = ", ".join(self.refused[:5]) + (", ..." if len(self.refused) > 5 else "")
             raise InvalidInput(
@@ -48,28 +53,30 @@ class Archived:
 def archive_recordings(
     recordings: Iterable[Recording], archive: Archive, source: str, key: bytes, now: int
 ) -> Archived:
+    """Archive the journal that each recording would have had live, with patient ids hashed under `key`."""
     return archive_journals((recording.journal(source, key, now) for recording in recordings), archive, key)
 
 
 def archive_journals(operations: Iterable[list[Journalled]], archive: Archive, key: bytes) -> Archived:
-    """A journal is never added to or replaced: scores that were made from it must stay reproducible."""
+    """Write each journal that the archive does not yet hold, a batch to a transaction.
+
+    A journal is never added to or replaced: scores that were made from it must stay reproducible.
+    """
     pin_archive(archive.engine, key_pin(key))
-    result, column = Archived(), tables.journal.c
-    query = select(column.operation_id, column.payload).order_by(column.operation_id, column.journal_offset)
-    for journals in _encoded(operations):
+    result = Archived()
+    for journals in _encoded_batches(operations):
         with archive.engine.begin() as connection:
-            held = defaultdict(list)
-            for operation_id, payload in connection.execute(query.where(column.operation_id.in_(journals))):
-                held[operation_id].append(payload)
-            batch, erased = Batch(), erased_among(connection, journals)
+            held = _held_payloads(connection, journals)
+            erased = erased_among(connection, journals)
+            batch = Batch()
             for operation_id, entries in journals.items():
                 if operation_id in erased:
                     result.erased += 1
                 elif operation_id not in held:
                     result.added += 1
-                    for journalled, payload in entries:
-                        batch.add_entry(*journalled, payload)
-                elif _same(held[operation_id], [journalled for journalled, _ in entries]):
+                    for (offset, entry), payload in entries:
+                        batch.add_entry(offset, entry, payload)
+                elif _is_same_journal(held[operation_id], [journalled for journalled, _ in entries]):
                     result.unchanged += 1
                 else:
                     result.refused.append(operation_id)
@@ -77,20 +84,37 @@ def archive_journals(operations: Iterable[list[Journalled]], archive: Archive, k
     return result
 
 
-def _same(payloads: list[bytes], journal: list[Journalled]) -> bool:
+def _held_payloads(connection: Connection, operation_ids: Iterable[str]) -> dict[str, list[bytes]]:
+    """The encoded entries, in journal order, of those of these operations that the archive holds."""
+    column = tables.journal.c
+    query = (
+        select(column.operation_id, column.payload)
+        .where(column.operation_id.in_(operation_ids))
+        .order_by(column.operation_id, column.journal_offset)
+    )
+    held = defaultdict(list)
+    for operation_id, payload in connection.execute(query):
+        held[operation_id].append(payload)
+    return held
+
+
+def _is_same_journal(payloads: list[bytes], journal: list[Journalled]) -> bool:
     """Whether the archive holds this very journal. It is decoded first, as it may be in an older format."""
     return [internal.decode(payload, JournalEntry) for payload in payloads] == [entry for _, entry in journal]
 
 
-def _encoded(operations: Iterable[list[Journalled]]) -> Iterator[_EncodedJournals]:
+def _encoded_batches(operations: Iterable[list[Journalled]]) -> Iterator[_EncodedJournals]:
+    """The journals, encoded, in batches that suit one transaction. An empty journal is passed over."""
     journals: _EncodedJournals = {}
     size = 0
     for journal in filter(None, operations):
         operation_id = journal[0].entry.operation_id
+        is_full = len(journals) >= _BATCH_OPERATIONS or size >= _BATCH_BYTES
         # An id that comes twice must meet its first journal in the archive.
-        if operation_id in journals or len(journals) >= _BATCH_OPERATIONS or size >= _BATCH_BYTES:
+        if is_full or operation_id in journals:
             yield journals
-            journals, size = {}, 0
-        journals[operation_id] = [(item, internal.encode(item.entry)) for item in journal]
+            journals = {}
+            size = 0
+        journals[operation_id] = [(journalled, internal.encode(journalled.entry)) for journalled in journal]
         size += sum(len(payload) for _, payload in journals[operation_id])
     yield journals

@@ -7,12 +7,15 @@ YES_OR_NO = {
     **dict.fromkeys(("0", "false", "f", "no", "n"), False),
 }
 GRADES = {
-    word: n for n, roman in enumerate(("i", "ii", "iii", "iv", "v", "vi"), 1) for word in (roman, str(n))
+    word: grade
+    for grade, roman in enumerate(("i", "ii", "iii", "iv", "v", "vi"), 1)
+    for word in (roman, str(grade))
 }
+"""One to six, in Roman or Arabic numerals."""
 ASA_CLASSES = {
-    f"{before}{word}{after}": Assessment(grade, urgency)
+    f"{prefix}{word}{suffix}": Assessment(grade, urgency)
     for word, grade in GRADES.items()
-    for before in ("", "asa")
-    for after, urgency in (("", Urgency.UNKNOWN), ("e", Urgency.URGENT))
+    for prefix in ("", "asa")
+    for suffix, urgency in (("", Urgency.UNKNOWN), ("e", Urgency.URGENT))
 }
-"""With no spaces or hyphens."""
+"""Such as `3`, `iii` or `asa3e`, where `e` marks an emergency. They have no spaces or hyphens."""

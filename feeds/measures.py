@@ -26,11 +26,13 @@ _FACTORS: dict[str, dict[str, float]] = {
     "age_years": dict.fromkeys(("a", "y", "yr", "years"), 1.0) | {"mo": 1 / 12, "d": 1 / 365.25},
     "volume_ml": {"ml": 1, "cc": 1, "l": 1e3},
 }
+"""For each measurement, the units that it may come in, and what to multiply by to reach the standard one."""
 
 
 def converted(name: str, value: float, unit: str) -> float:
     """A channel or body measurement in its standard unit. A site's own channel is left as it came."""
-    factors, given = _FACTORS.get(name), plain_unit(unit)
+    factors = _FACTORS.get(name)
+    given = plain_unit(unit)
     if factors is None:
         return value
     if given in factors:
@@ -50,5 +52,5 @@ def in_standard_unit(name: str, values: Floats, unit: str | None) -> Floats:
 
 
 def as_float32(values: Floats) -> NDArray[np.float32]:
-    """As the journal holds a reading. One that is too large stays finite, and so implausible."""
+    """The values as the journal holds them. One that is too large stays finite, and so implausible."""
     return values.clip(-3e38, 3e38).astype(np.float32)

@@ -32,23 +32,29 @@ class Recording:
         times: ArrayLike,
         channels: Mapping[str, ArrayLike],
     ) -> "Recording":
-        """`channels` holds one value for each time, NaN where there was none."""
+        """A recording from columns of samples, with its events in the order that they became known.
+
+        `channels` holds one value for each time, NaN where there was none.
+        """
         rows, extra = Block.of_columns(times, channels).in_time_order()
         rows["offset"] = np.arange(len(rows))
         return cls(operation_id, sorted(events, key=lambda event: event.known_at), rows, extra)
 
     def samples(self) -> Iterator[VitalsSample]:
+        """Its samples in order of time, as the messages that a monitor would send."""
         return Block(self.rows, self.extra_channels).messages(self.operation_id)
 
     def journal(self, source: str, key: bytes, now: int) -> list[Journalled]:
         """The journal that the workers would have written had they been there, down to the closing clock."""
-        facts = [Fact(source, 0, i, checked(event, now, key)) for i, event in enumerate(self.events)]
-        entries = [
-            JournalEntry(self.operation_id, part.last_at, samples=part)
-            if isinstance(part, Samples)
-            else JournalEntry(self.operation_id, part[0].event.known_at, facts=part)
-            for part in interleave(Samples.of(source, self.rows, self.extra_channels), facts)
+        facts = [
+            Fact(source, 0, offset, checked(event, now, key)) for offset, event in enumerate(self.events)
         ]
+        entries = []
+        for part in interleave(Samples.of(source, self.rows, self.extra_channels), facts):
+            if isinstance(part, Samples):
+                entries.append(JournalEntry(self.operation_id, part.last_at, samples=part))
+            else:
+                entries.append(JournalEntry(self.operation_id, part[0].event.known_at, facts=part))
         if entries:
             idle_ms = EngineSettings().abandon_booking_after_s * SECOND
             entries.append(JournalEntry(self.operation_id, entries[-1].received_at + idle_ms))

@@ -26,12 +26,14 @@ BATCH_RECORDS = 2_000
 
 
 class Timed(NamedTuple):
+    """A sample or a HIS event, with the time at which its sender would send it."""
+
     known_at: int
     record: VitalsSample | HisEvent
 
 
 def parse_speed(text: str) -> float:
-    """`max`, or how many times real time."""
+    """The value of `--speed` as a multiple of real time, such as 60 for `60x`. `max` is infinity."""
     try:
         speed = inf if text.lower() == "max" else float(text.lower().removesuffix("x"))
     except ValueError:
@@ -42,13 +44,18 @@ def parse_speed(text: str) -> float:
 
 
 def first_known_at(recording: Recording) -> int:
-    return min([e.known_at for e in recording.events[:1]] + recording.rows["at"][:1].tolist(), default=0)
+    """When the recording's first event or sample became known. It is 0 for an empty recording."""
+    first_event = [event.known_at for event in recording.events[:1]]
+    first_sample: list[int] = recording.rows["at"][:1].tolist()
+    return min(first_event + first_sample, default=0)
 
 
 def merged(
     recordings: Iterable[Recording], *, until: int = NEVER, by_location: bool = False
 ) -> Iterator[Timed]:
-    """Give the recordings in order of `first_known_at`: only those under way are then held in memory.
+    """The events and samples of all the recordings as one stream, in the order that they became known.
+
+    Give the recordings in order of `first_known_at`: only those under way are then held in memory.
 
     Nothing known after `until` is included. With `by_location`, a sample names the place that the
     milestones put the patient in, and its monitor, instead of the operation.
@@ -58,10 +65,10 @@ def merged(
     serial = count()
 
     def queue(source: Iterator[Timed]) -> None:
-        if (item := next(source, None)) and item.known_at <= until:
-            heapq.heappush(
-                heap, (item.known_at, isinstance(item.record, VitalsSample), next(serial), item, source)
-            )
+        item = next(source, None)
+        if item and item.known_at <= until:
+            is_sample = isinstance(item.record, VitalsSample)
+            heapq.heappush(heap, (item.known_at, is_sample, next(serial), item, source))
 
     def drain(before: int) -> Iterator[Timed]:
         while heap and heap[0][0] < before:
@@ -79,6 +86,7 @@ def merged(
 
 
 def _located(recording: Recording) -> Iterator[VitalsSample]:
+    """The samples, each named by the patient's place. One from before any place keeps its operation id."""
     moves = [
         (event.occurred_at, event.milestone.location)
         for event in standing(recording.events)
@@ -86,8 +94,9 @@ def _located(recording: Recording) -> Iterator[VitalsSample]:
     ]
     times = [at for at, _ in moves]
     for sample in recording.samples():
-        if moved := bisect_right(times, sample.observed_at):
-            place = moves[moved - 1][1]
+        moves_made = bisect_right(times, sample.observed_at)
+        if moves_made:
+            _, place = moves[moves_made - 1]
             yield replace(sample, operation_id=None, location=place, device_id=f"monitor-{place}")
         else:
             yield sample
@@ -100,23 +109,31 @@ async def paced(
 
     `origin` is the stream's time at the start, by default its first record's. Anything earlier is overdue.
     """
-    began = now = wall_clock()
+    began = wall_clock()
+    now = began
     batch: list[Timed] = []
     for item in stream:
-        origin = item.known_at if origin is None else origin
+        if origin is None:
+            origin = item.known_at
         due = max(began + (item.known_at - origin) / speed, item.known_at)
         if batch and (due > now or len(batch) >= BATCH_RECORDS):
             yield batch
             batch = []
-        while due > now and due > (now := wall_clock()):
-            await asyncio.sleep((due - now) / SECOND)
+        # The clock is read again only for a record that does not yet look due.
+        while due > now:
+            now = wall_clock()
+            if due > now:
+                await asyncio.sleep((due - now) / SECOND)
         batch.append(item)
     if batch:
         yield batch
 
 
 async def require_input_topics(cluster: Cluster) -> None:
-    """A producer would wait 40 seconds for a missing topic, and then not say which."""
+    """Raise `InvalidInput` unless Kafka has both input topics.
+
+    A producer would wait 40 seconds for a missing topic, and then not say which.
+    """
     async with reader(cluster) as consumer:
         for topic in (cluster.topics.vitals, cluster.topics.his):
             if not await partitions_of(consumer, [topic]):
@@ -143,15 +160,18 @@ async def publish(
 
 @dataclass
 class Published:
+    """How much was sent to the input topics."""
+
     operations: int = 0
     records: int = 0
 
     def summary(self) -> str:
+        """The counts, as one line for the user."""
         return f"{self.operations:,} operations published in {self.records:,} records"
 
 
 def publish_recordings(recordings: Iterable[Recording], cluster: Cluster) -> Published:
-    """Operations of the past, at full speed."""
+    """Send operations of the past to the input topics, at full speed."""
     done = Published()
 
     def counted() -> Iterator[Recording]:

@@ -23,13 +23,15 @@ _TYPES = {
 
 @contextmanager
 def avro_writer(file: BinaryIO, name: str, schema: Any) -> Iterator[Callable[[Any], None]]:
-    row = _row(name, schema)
-    writer: Any = Writer(file, row, codec="deflate")
+    """Give a function that appends Arrow tables of this `schema` to the file, as records called `name`."""
+    record = _record_schema(name, schema)
+    record_json = json.dumps(record)
+    writer: Any = Writer(file, record, codec="deflate")
 
     def write(table: Any) -> None:
-        for batch in table.cast(pyruhvro.avro_to_arrow_schema(json.dumps(row))).to_batches(_BLOCK_ROWS):
+        for batch in table.cast(pyruhvro.avro_to_arrow_schema(record_json)).to_batches(_BLOCK_ROWS):
             if len(batch):
-                (rows,) = pyruhvro.serialize_record_batch(batch, json.dumps(row), 1)
+                (rows,) = pyruhvro.serialize_record_batch(batch, record_json, 1)
                 body = BytesIO(b"".join(rows.to_pylist()))
                 writer.write_block(SimpleNamespace(num_records=len(batch), bytes_=body))
 
@@ -50,6 +52,7 @@ def avro_batches(file: BinaryIO) -> Iterator[Any]:
         yield pa.RecordBatch.from_struct_array(decoded["rows"].flatten())
 
 
-def _row(name: str, schema: Any) -> dict[str, Any]:
+def _record_schema(name: str, schema: Any) -> dict[str, Any]:
+    """The Avro schema of a row of this Arrow schema. Any field may be null."""
     fields = [{"name": field.name, "type": ["null", _TYPES[field.type]]} for field in schema]
     return {"type": "record", "name": name, "fields": fields}

@@ -13,14 +13,17 @@ from ...schemas.vitals import CHANNELS
 
 MANIFEST = "manifest.json"
 OTHER = "other_"
-"""Before an extra channel's name, so that it cannot be taken for another column."""
+"""Goes before an extra channel's name, so that it cannot be taken for another column."""
 
 Encoding = Literal["parquet", "csv", "avro"]
 INSTANT = pa.timestamp("ms", "UTC")
 
 
 class ExportManifest(msgspec.Struct, frozen=True):
-    """Written last, so that an export that was interrupted has none."""
+    """What an export holds, with each table's count of rows and digest.
+
+    It is written last, so that an export that was interrupted has none.
+    """
 
     format: int
     encoding: Encoding
@@ -31,21 +34,32 @@ class ExportManifest(msgspec.Struct, frozen=True):
 
 
 def table_path(folder: Path, table: str, encoding: Encoding) -> Path:
+    """Where an export keeps a table, such as `vitals.parquet` in its folder."""
     return folder / f"{table}.{encoding}"
 
 
 def _column_type(kind: inspect.Type) -> Any:
-    """None for a list or a map, which a cell holds as JSON."""
+    """The Arrow type for a field of a record. It is None for a list or a map, which a cell holds as JSON."""
     match kind:
         case inspect.UnionType():
-            return _column_type(next(t for t in kind.types if not isinstance(t, inspect.NoneType)))
+            members = (member for member in kind.types if not isinstance(member, inspect.NoneType))
+            return _column_type(next(members))
         case inspect.Metadata():
-            return INSTANT if kind.extra and "logicalType" in kind.extra["avro"] else _column_type(kind.type)
-    simple = {inspect.IntType: pa.int64(), inspect.FloatType: pa.float64(), inspect.BoolType: pa.bool_()}
-    return pa.string() if isinstance(kind, inspect.StrType | inspect.EnumType) else simple.get(type(kind))
+            is_instant = kind.extra and "logicalType" in kind.extra["avro"]
+            return INSTANT if is_instant else _column_type(kind.type)
+        case inspect.StrType() | inspect.EnumType():
+            return pa.string()
+        case inspect.IntType():
+            return pa.int64()
+        case inspect.FloatType():
+            return pa.float64()
+        case inspect.BoolType():
+            return pa.bool_()
+    return None
 
 
 def _fields(record: type) -> list[tuple[str, Any]]:
+    """The name and `_column_type` of each of a record's fields."""
     info: Any = inspect.type_info(record)
     return [(field.name, _column_type(field.type)) for field in getattr(info, "type", info).fields]
 
@@ -58,18 +72,23 @@ _BODIES = {kind: _fields(body) for body, kind in BODY_FIELDS.items()}
 
 
 def schemas(extra_channels: Iterable[str]) -> dict[str, Any]:
+    """The Arrow schema of each table, by name. `events` has a column for each field of each kind of fact."""
     entry = {"operation_id": pa.string(), "entry": pa.int64()}
     score = {"operation_id": pa.string(), "sequence": pa.int64(), "event_time": INSTANT}
     channels = (*CHANNELS, *(OTHER + name for name in extra_channels))
-    bodies = {f"{kind}_{name}": t or pa.string() for kind, fields in _BODIES.items() for name, t in fields}
+    bodies = {
+        f"{kind}_{name}": column_type or pa.string()
+        for kind, fields in _BODIES.items()
+        for name, column_type in fields
+    }
+    arrival = {"received_at": INSTANT, "serial": pa.int64(), "replaces_from": INSTANT, "replaces_to": INSTANT}
     probability = {"probability": pa.float64()}
 
     def texts(*names: str) -> dict[str, Any]:
         return dict.fromkeys(names, pa.string())
 
     columns = {
-        "journal": entry
-        | {"received_at": INSTANT, "serial": pa.int64(), "replaces_from": INSTANT, "replaces_to": INSTANT},
+        "journal": entry | arrival,
         "vitals": entry | {"observed_at": INSTANT} | dict.fromkeys(channels, pa.float32()),
         "events": entry | _ENVELOPE | texts("kind") | bodies,
         "risks": score | texts("outcome", "reason", "trigger", "phase", "bundle", "provenance") | probability,
@@ -79,6 +98,7 @@ def schemas(extra_channels: Iterable[str]) -> dict[str, Any]:
 
 
 def event_row(event: HisEvent) -> dict[str, Any]:
+    """An event's cells in the `events` table: its envelope, its kind, and the columns of that kind alone."""
     body = event.body
     kind = BODY_FIELDS[type(body)]
     row = {name: getattr(event, name) for name in _ENVELOPE} | {"kind": kind}

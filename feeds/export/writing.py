@@ -28,11 +28,13 @@ _SCORES = {"risks": (tables.pain_risk, tables.surgical_risk), "alerts": (tables.
 
 
 class _ExportedOperation(NamedTuple):
+    """One operation in the plan of an export. Plans sort by the new id."""
+
     new_id: str
     operation_id: str
     patient: str
     last_offset: int
-    """What the workers archive during the export is left out of it."""
+    """Where its journal ended when surveyed. What the workers archive during the export is left out of it."""
 
 
 def export(
@@ -43,30 +45,42 @@ def export(
     source_of: Callable[[list[Journalled]], str],
     progress: Callable[[int], None],
 ) -> ExportManifest:
-    """Each journal is read twice, and `progress` told each time: columns and merges must be known first."""
+    """Write the operations, de-identified, to a folder that is new or empty, and return the manifest.
+
+    Each journal is read twice, and `progress` told each time: columns and merges must be known first.
+    """
     if folder.exists() and any(folder.iterdir()):
         raise InvalidInput("bad-setting", f"{folder} is not empty: name a new folder")
     deidentifier, plan, extra = _survey(archive, operations, source_of, progress)
-    layout, counts = schemas(extra), Counter[str]()
+    layout = schemas(extra)
+    counts = dict.fromkeys(layout, 0)
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     paths = {name: table_path(folder, name, encoding) for name in layout}
     with ExitStack() as stack:
-        write = {n: stack.enter_context(table_writer(paths[n], layout[n], encoding)) for n in layout}
+        writers = {
+            name: stack.enter_context(table_writer(paths[name], schema, encoding))
+            for name, schema in layout.items()
+        }
         for first in range(0, len(plan), _OPERATIONS_AT_ONCE):
             chunk = plan[first : first + _OPERATIONS_AT_ONCE]
             for name, table in _tables(archive, chunk, deidentifier, layout, extra):
-                write[name](table)
+                writers[name](table)
                 counts[name] += len(table)
             progress(len(chunk))
-    digests = {name: digest(path) for name, path in paths.items()}
     manifest = ExportManifest(
-        formats.EXPORT.version, encoding, len(plan), extra, {name: counts[name] for name in layout}, digests
+        format=formats.EXPORT.version,
+        encoding=encoding,
+        operations=len(plan),
+        extra_channels=extra,
+        rows=counts,
+        sha256={name: digest(path) for name, path in paths.items()},
     )
     (folder / MANIFEST).write_bytes(msgspec.json.format(msgspec.json.encode(manifest)))
     return manifest
 
 
 def digest(path: Path) -> str:
+    """A file's SHA-256 in hexadecimal, as the manifest lists it."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
@@ -84,16 +98,24 @@ def _survey(
     together: set[MergedIds] = set()
     surveyed = []
     for journal in archive.journals(list(patients)):
-        key = journal[0].entry.operation_id
-        surveyed.append((key, source_of(journal), journal[-1].offset))
+        operation_id = journal[0].entry.operation_id
+        surveyed.append((operation_id, source_of(journal), journal[-1].offset))
         for _, entry in journal:
-            extra.update(entry.samples.extra_channels if entry.samples else ())
-            together.update(MergedIds(patients[key], other) for f in entry.facts for other in ids_in(f.event))
+            if entry.samples:
+                extra.update(entry.samples.extra_channels)
+            for fact in entry.facts:
+                for other in ids_in(fact.event):
+                    together.add(MergedIds(patients[operation_id], other))
         progress(1)
     deidentifier = Deidentifier(Identities(together))
     plan = [
-        _ExportedOperation(deidentifier.operation_id(key, source), key, patients[key], last_offset)
-        for key, source, last_offset in surveyed
+        _ExportedOperation(
+            new_id=deidentifier.operation_id(operation_id, source),
+            operation_id=operation_id,
+            patient=patients[operation_id],
+            last_offset=last_offset,
+        )
+        for operation_id, source, last_offset in surveyed
     ]
     plan.sort()  # by the new ids: the archive's order would date the operations
     return deidentifier, plan, tuple(sorted(extra))
@@ -106,39 +128,47 @@ def _tables(
     layout: dict[str, Any],
     extra: tuple[str, ...],
 ) -> Iterator[tuple[str, Any]]:
+    """Each table's name, and its rows for these operations as an Arrow table."""
+    planned = {operation.operation_id: operation for operation in chunk}
     rows: dict[str, list[dict[str, Any]]] = {"journal": [], "events": []}
-    planned, vitals = {item.operation_id: item for item in chunk}, []
+    vitals = []
     for journal in archive.journals(list(planned)):
-        item = planned[journal[0].entry.operation_id]
-        entries = [entry for offset, entry in journal if offset <= item.last_offset]
-        shift, named = deidentifier.shift(item.patient), {"operation_id": item.new_id}
-        rows["journal"] += (named | row for row in _entry_rows(entries, shift))
-        rows["events"] += (
-            named | {"entry": n} | event_row(e) for n, e in deidentifier.events(entries, shift)
-        )
-        vitals.append(_vitals(item.new_id, entries, shift, extra, layout["vitals"]))
+        operation = planned[journal[0].entry.operation_id]
+        entries = [entry for offset, entry in journal if offset <= operation.last_offset]
+        shift = deidentifier.shift(operation.patient)
+        id_cell = {"operation_id": operation.new_id}
+        for row in _entry_rows(entries, shift):
+            rows["journal"].append(id_cell | row)
+        for number, event in deidentifier.events(entries, shift):
+            rows["events"].append(id_cell | {"entry": number} | event_row(event))
+        vitals.append(_vitals(operation.new_id, entries, shift, extra, layout["vitals"]))
     yield "vitals", pa.concat_tables(vitals) if vitals else layout["vitals"].empty_table()
     for name, sources in _SCORES.items():
         rows[name] = _scores(archive, sources, layout[name].names, planned, deidentifier)
-    yield from ((name, pa.Table.from_pylist(held, layout[name])) for name, held in rows.items())
+    for name, table_rows in rows.items():
+        yield name, pa.Table.from_pylist(table_rows, layout[name])
 
 
 def _entry_rows(entries: list[JournalEntry], shift: int) -> Iterator[dict[str, Any]]:
+    """One operation's rows of `journal`, with times shifted, the arrival lag taken off and new serials."""
     lag = arrival_lag(entries)
     # Serials run through the whole archive, so they too would put the operations in order.
-    serials = {old: new for new, old in enumerate(sorted({0, *(entry.serial for entry in entries)}))}
+    old_serials = sorted({0, *(entry.serial for entry in entries)})
+    serials = {old: new for new, old in enumerate(old_serials)}
     for number, entry in enumerate(entries):
         row = {
             "entry": number,
             "received_at": entry.received_at - lag + shift,
             "serial": serials[entry.serial],
         }
-        if entry.samples and (span := entry.samples.replaces):
+        span = entry.samples.replaces if entry.samples else None
+        if span:
             row |= {"replaces_from": span.start + shift, "replaces_to": span.end + shift}
         yield row
 
 
 def _vitals(new_id: str, entries: list[JournalEntry], shift: int, extra: tuple[str, ...], schema: Any) -> Any:
+    """One operation's part of `vitals`: a row for each sample, with the number of the entry that held it."""
     packs = [(number, entry.samples) for number, entry in enumerate(entries) if entry.samples]
     block = Block.joined([pack.block for _, pack in packs], extra)
     numbers = np.array([number for number, _ in packs], np.int64).repeat([pack.count for _, pack in packs])
@@ -155,14 +185,19 @@ def _scores(
     planned: dict[str, _ExportedOperation],
     deidentifier: Deidentifier,
 ) -> list[dict[str, Any]]:
+    """The operations' archived scores or alerts under new ids and times, numbered afresh from 1 in each."""
+    rows: list[dict[str, Any]] = []
     with archive.engine.connect() as connection:
-        queries = (select(*(t.c[n] for n in names)).where(t.c.operation_id.in_(planned)) for t in sources)
-        rows = [row._asdict() for query in queries for row in connection.execute(query)]
+        for source in sources:
+            columns = [source.c[name] for name in names]
+            query = select(*columns).where(source.c.operation_id.in_(planned))
+            rows += [row._asdict() for row in connection.execute(query)]
     rows.sort(key=lambda row: (planned[row["operation_id"]], row["sequence"]))
-    sent = Counter[str]()
+    counts = Counter[str]()
     for row in rows:
-        item = planned[row["operation_id"]]
-        sent[item.new_id] += 1
-        at = row["event_time"] + deidentifier.shift(item.patient)
-        row |= {"operation_id": item.new_id, "sequence": sent[item.new_id], "event_time": at}
+        operation = planned[row["operation_id"]]
+        counts[operation.new_id] += 1
+        row["operation_id"] = operation.new_id
+        row["sequence"] = counts[operation.new_id]
+        row["event_time"] += deidentifier.shift(operation.patient)
     return rows

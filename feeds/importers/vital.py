@@ -46,17 +46,15 @@ INFUSIONS = {
 DOSE_EVERY = 5 * MINUTE
 
 _NUMERIC = 2
+"""Vital Recorder's code for a track of numbers, as against a waveform or text."""
 
 
 def read_vital(paths: Iterable[Path], intake: Intake) -> Iterator[Recording]:
-    """`paths` are .vital files, folders of them and, to join them by their names, VitalDB's case table."""
-    files, tables = list[Path](), list[Path]()
-    for path in paths:
-        if path.is_dir():
-            files += [file for file in sorted(path.rglob("*")) if file.suffix.lower() == ".vital"]
-            tables += path.glob(CASE_TABLE)
-        else:
-            (files if path.suffix.lower() == ".vital" else tables).append(path)
+    """An operation for each file. A file that cannot be read is rejected, and the rest are still read.
+
+    `paths` are .vital files, folders of them and, to join them by their names, VitalDB's case table.
+    """
+    files, tables = _files_and_tables(paths)
     if not files:
         raise InvalidInput("bad-file", "no .vital file was given")
     cases = read_cases(tables, intake)
@@ -69,80 +67,100 @@ def read_vital(paths: Iterable[Path], intake: Intake) -> Iterator[Recording]:
             intake.reject(Fault(str(file), 0, error.message))
 
 
+def _files_and_tables(paths: Iterable[Path]) -> tuple[list[Path], list[Path]]:
+    """The .vital files and the case tables that the paths name or hold."""
+    files: list[Path] = []
+    tables: list[Path] = []
+    for path in paths:
+        if path.is_dir():
+            files += [file for file in sorted(path.rglob("*")) if file.suffix.lower() == ".vital"]
+            tables += path.glob(CASE_TABLE)
+        elif path.suffix.lower() == ".vital":
+            files.append(path)
+        else:
+            tables.append(path)
+    return files, tables
+
+
 def _recording(file: Path, cases: dict[int, ClinicalRow], intake: Intake) -> Recording:
+    """One file's monitor tracks and infusions, with the facts of its case if there is a case table."""
     case_id = int(file.stem) if file.stem.isdecimal() else -1
     if cases and case_id not in cases:
         raise InvalidInput("bad-file", "the file's name is not a caseid of the case table")
-    recorded, place = _load(file, intake), (str(file), 0)
+    recorded = _load(file, intake)
+    place = (str(file), 0)
     if cases:
         # VitalDB dates every file in 2100, and the table counts from the start of the recording.
         draft = draft_case(case_id, cases[case_id], intake)
         shift = recording_start(case_id) - recorded.dtstart * SECOND
     else:
-        draft, shift = Draft(intake, check_id("the file's name", file.stem), None), 0
-    tracks = sorted(
-        (t for t in recorded.trks.values() if t.type == _NUMERIC and t.recs), key=lambda t: len(t.recs)
-    )
-    fullest = {track.name.upper(): track for track in tracks}
-
-    def series(track: Any) -> tuple[Floats, Floats]:
-        seconds, values = np.array([(record["dt"], record["val"]) for record in track.recs]).T
-        times = (seconds * SECOND + shift).round()
-        if not np.isfinite(times).all():
-            raise InvalidInput("bad-file", f"the track {track.name} is damaged")
-        try:
-            for at in (times.min(), times.max()):
-                check_time("the recording", int(at), intake.now)
-        except InvalidInput:
-            advice = f"a file from VitalDB needs its {CASE_TABLE} too"
-            raise InvalidInput(
-                "bad-file", f"the recording is in the future, or before 1970: {advice}"
-            ) from None
-        return times, values
+        draft = Draft(intake, check_id("the file's name", file.stem), patient_id=None)
+        shift = 0
+    tracks = _fullest_tracks(recorded)
 
     readings = []
     for channel, names in TRACKS.items():
-        if track := next((fullest[name] for name in names if name in fullest), None):
-            times, values = series(track)
+        track = next((tracks[name] for name in names if name in tracks), None)
+        if track:
+            times, values = _series(track, shift, intake.now)
             try:
                 readings.append((channel, times, in_standard_unit(channel, values, track.unit or None)))
             except InvalidInput as error:
                 draft.reject(place, error.message)
     if not readings:
         raise InvalidInput("bad-file", "the file has no monitor track that periop knows")
+
     for name, (drug, mg_per_ml) in INFUSIONS.items():
-        if name in fullest:
-            for at, volume in _infused(*series(fullest[name])):
+        if name in tracks:
+            times, totals = _series(tracks[name], shift, intake.now)
+            for at, volume in _infused(times, totals):
                 draft.add(his.DrugDose(drug, round(volume * mg_per_ml, 6), "mg"), at, place)
     return draft.recording(readings)
 
 
+def _fullest_tracks(recorded: Any) -> dict[str, Any]:
+    """The numeric tracks by upper-case name. Where devices share a name, the one with most readings wins."""
+    tracks = [track for track in recorded.trks.values() if track.type == _NUMERIC and track.recs]
+    tracks.sort(key=lambda track: len(track.recs))
+    return {track.name.upper(): track for track in tracks}
+
+
+def _series(track: Any, shift: float, now: int) -> tuple[Floats, Floats]:
+    """A track's times, in milliseconds and moved by `shift`, and its values."""
+    seconds, values = np.array([(record["dt"], record["val"]) for record in track.recs]).T
+    times = (seconds * SECOND + shift).round()
+    if not np.isfinite(times).all():
+        raise InvalidInput("bad-file", f"the track {track.name} is damaged")
+    try:
+        for at in (times.min(), times.max()):
+            check_time("the recording", int(at), now)
+    except InvalidInput:
+        advice = f"a file from VitalDB needs its {CASE_TABLE} too"
+        raise InvalidInput("bad-file", f"the recording is in the future, or before 1970: {advice}") from None
+    return times, values
+
+
 def _infused(times: Floats, totals: Floats) -> Iterator[tuple[int, float]]:
-    """What ran in each period, at its last reading. The count falls only when the pump is reset."""
+    """For each period in which a pump ran, the time of its last reading and the mL infused.
+
+    `totals` is the pump's running count, which falls only when the pump is reset.
+    """
     order = times.argsort(kind="stable")
-    times, rises = times[order][1:], np.nan_to_num(np.diff(totals[order])).clip(0)
-    starts = np.flatnonzero(np.diff(times // DOSE_EVERY, prepend=-1))
-    for at, volumes in zip(np.split(times, starts[1:]), np.split(rises, starts[1:]), strict=True):
+    times = times[order][1:]
+    rises = np.nan_to_num(np.diff(totals[order])).clip(0)
+    cuts = np.flatnonzero(np.diff(times // DOSE_EVERY, prepend=-1))[1:]
+    for period, volumes in zip(np.split(times, cuts), np.split(rises, cuts), strict=True):
         if volumes.any():
-            yield int(at[-1]), float(volumes.sum())
+            yield int(period[-1]), float(volumes.sum())
 
 
 def _load(file: Path, intake: Intake) -> Any:
+    """The file as a `vitaldb.VitalFile`."""
     try:
         from vitaldb import VitalFile
     except ImportError:
         raise InvalidInput("not-installed", "reading .vital files needs: pip install vitaldb") from None
-    # The package passes over a file that is cut short, and only prints its other errors.
-    try:
-        with gzip.open(file) as content:
-            if content.read(4) != b"VITA":
-                raise gzip.BadGzipFile("it does not start with VITA")
-            while content.read(2**20):
-                pass
-    except EOFError:
-        intake.reject(Fault(str(file), 0, "the file is cut short: what comes before the cut is imported"))
-    except (gzip.BadGzipFile, zlib.error) as error:
-        raise InvalidInput("bad-file", f"the file is not a sound Vital Recorder file ({error})") from None
+    _check_gzip(file, intake)
     recorded = VitalFile()
     recorded.dtstart = 0
     with redirect_stdout(StringIO()):
@@ -153,3 +171,20 @@ def _load(file: Path, intake: Intake) -> Any:
     if not sound:
         raise InvalidInput("bad-file", "the file is damaged")
     return recorded
+
+
+def _check_gzip(file: Path, intake: Intake) -> None:
+    """Read the file through, to refuse one that is damaged and report one that is cut short.
+
+    The `vitaldb` package passes over a file that is cut short, and only prints its other errors.
+    """
+    try:
+        with gzip.open(file) as content:
+            if content.read(4) != b"VITA":
+                raise gzip.BadGzipFile("it does not start with VITA")
+            while content.read(2**20):
+                pass
+    except EOFError:
+        intake.reject(Fault(str(file), 0, "the file is cut short: what comes before the cut is imported"))
+    except (gzip.BadGzipFile, zlib.error) as error:
+        raise InvalidInput("bad-file", f"the file is not a sound Vital Recorder file ({error})") from None

@@ -14,7 +14,7 @@ DecimalMark = Literal[".", ","]
 DateOrder = Literal["day-first", "month-first"]
 
 MISSING = frozenset({"na", "n/a", "#n/a", "nan", "null", "\\n", "-", "\N{EN DASH}", "."})
-"""In any letter case. `None` is not among them: it is a grade in many clinical tables."""
+"""Words for a gap, in any letter case. `None` is not among them: it is a grade in many clinical tables."""
 FLAGS = {word: float(yes) for word, yes in YES_OR_NO.items()} | {"1.0": 1, "1,0": 1, "0.0": 0, "0,0": 0}
 
 _NUMBERS: dict[DecimalMark, re.Pattern[str]] = {
@@ -22,6 +22,7 @@ _NUMBERS: dict[DecimalMark, re.Pattern[str]] = {
     ",": re.compile(r"[+-]?(?:[1-9]\d{0,2}(?:[. ']\d{3})+|\d+|(?=,\d))(?:,\d*)?(?:[eE][+-]?\d+)?"),
 }
 _AS_PYTHON = {".": str.maketrans("", "", ", '"), ",": str.maketrans(",", ".", ". '")}
+"""For each decimal mark, what drops the thousands separators and leaves a point."""
 
 
 class Dialect(Struct, frozen=True, forbid_unknown_fields=True):
@@ -36,16 +37,20 @@ class Dialect(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 def name_key(name: str) -> str:
-    """`Case ID`, `case_id` and `CaseId` name one column."""
+    """The form in which names are compared, so that `Case ID`, `case_id` and `CaseId` name one column."""
     return plain_name(unicodedata.normalize("NFKC", name)).replace("_", "")
 
 
 def number_readings(cell: str) -> dict[DecimalMark, float]:
     """What the cell means under each decimal mark that makes it a number."""
-    cell = unicodedata.normalize("NFKC", cell) if cell.isascii() or not set(cell) & set("²³¹") else ""
+    if not cell.isascii() and set(cell) & set("²³¹"):
+        return {}  # normalising would turn the power into one more digit
+    cell = unicodedata.normalize("NFKC", cell)
     cell = cell.replace("\N{MINUS SIGN}", "-").replace("\N{RIGHT SINGLE QUOTATION MARK}", "'")
-    return {
-        mark: value
-        for mark, pattern in _NUMBERS.items()
-        if pattern.fullmatch(cell) and isfinite(value := float(cell.translate(_AS_PYTHON[mark])))
-    }
+    readings: dict[DecimalMark, float] = {}
+    for mark, pattern in _NUMBERS.items():
+        if pattern.fullmatch(cell):
+            value = float(cell.translate(_AS_PYTHON[mark]))
+            if isfinite(value):
+                readings[mark] = value
+    return readings

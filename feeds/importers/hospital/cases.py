@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from ....models.inputs import Floats
 from ....schemas import his
 from ....schemas.checks import check_id
 from ....schemas.record import DAY, HOUR, MINUTE, SECOND, InvalidInput
@@ -19,6 +20,7 @@ from .mapping import BOOKING_FIELDS, MEASURES, STEPS
 from .sheet import Sheet
 
 LONGEST = 3 * DAY
+"""A step or a reading that is longer than this after an operation began is taken to have a wrong date."""
 
 _SEXES = {
     **dict.fromkeys(("f", "female", "woman"), his.Sex.FEMALE),
@@ -30,7 +32,10 @@ _URGENCIES = {urgency.lower(): urgency for urgency in his.Urgency} | {"emergency
 
 
 class ChannelReadings(NamedTuple):
-    """One channel's, in 8 bytes each: they are all held until the last file has been read."""
+    """One channel's readings in one operation.
+
+    Each takes only 8 bytes, because all are held until the last file has been read.
+    """
 
     channel: str
     after_ms: NDArray[np.int32]
@@ -40,6 +45,8 @@ class ChannelReadings(NamedTuple):
 
 @dataclass
 class ImportedOperation:
+    """An operation from the case table, which gathers its rows from the other tables as they are read."""
+
     draft: Draft
     place: FileRow
     began_at: int
@@ -48,22 +55,35 @@ class ImportedOperation:
     """From the case table alone."""
     readings: list[ChannelReadings] = field(default_factory=list)
     charted: set[tuple[float, his.Body]] = field(default_factory=set)
+    """The facts taken from the other tables, each with its time, so that a repeated row is noticed."""
 
     def recording(self) -> Recording:
+        """The finished operation, once every table has been read."""
         began_at = np.int64(self.began_at)
         return self.draft.recording((name, began_at + after, values) for name, after, values in self.readings)
 
 
 def read_cases(sheet: Sheet, operations: dict[str, ImportedOperation]) -> None:
+    """Add an operation to `operations` for each usable row, with its milestones and pre-operative facts."""
     sheet.require("operation_id")
     sheet.require(*STEPS)
+    by_index = _add_operations(sheet, operations)
+    _add_patients_and_bookings(sheet, by_index)
+    _add_assessments_and_labs(sheet, by_index)
+    for operation in by_index.values():
+        operation.timeline = Timeline.of(standing(operation.draft.events))
+
+
+def _add_operations(sheet: Sheet, operations: dict[str, ImportedOperation]) -> dict[int, ImportedOperation]:
+    """Add each row's operation with only its milestones, and return the new ones by their row's index."""
     ids, id_codes = sheet.ids("operation_id")
     patients, patient_codes = sheet.ids("patient_id")
     steps = {step: sheet.times(name).tolist() for name, step in STEPS.items()}
-    places = {his.Step.IN_ROOM: sheet.texts("location"), his.Step.IN_RECOVERY: sheet.texts("bay")}
-    found: dict[int, ImportedOperation] = {}
+    locations = {his.Step.IN_ROOM: sheet.texts("location"), his.Step.IN_RECOVERY: sheet.texts("bay")}
+    by_index: dict[int, ImportedOperation] = {}
     for index in range(len(sheet)):
-        operation_id, place = ids[id_codes[index]], sheet.place(index)
+        operation_id = ids[id_codes[index]]
+        place = sheet.place(index)
         times = {step: int(column[index]) for step, column in steps.items() if not isnan(column[index])}
         if not operation_id or not times:
             sheet.reject([index], "the case is left out: it has no id, or no time in theatre")
@@ -75,121 +95,184 @@ def read_cases(sheet: Sheet, operations: dict[str, ImportedOperation]) -> None:
         except InvalidInput as error:
             sheet.reject([index], error.message)
             continue
-        if other := operations.get(operation_id):
-            sheet.reject([index], f"the case is already in {other.place[0]}, row {other.place[1]}")
+        if operation_id in operations:
+            file, row = operations[operation_id].place
+            sheet.reject([index], f"the case is already in {file}, row {row}")
             continue
-        began = ended = next(iter(times.values()))
+        began_at = next(iter(times.values()))
+        ended_at = began_at
         for step, at in times.items():
             # Neighbouring steps are often charted a little out of order. Hours mean a wrong date.
-            if ended - HOUR <= at <= began + LONGEST:
-                draft.add(his.Milestone(step, places[step][index] if step in places else None), at, place)
-                ended = max(at, ended)
+            if ended_at - HOUR <= at <= began_at + LONGEST:
+                location = locations[step][index] if step in locations else None
+                draft.add(his.Milestone(step, location), at, place)
+                ended_at = max(at, ended_at)
             else:
                 sheet.reject([index], f"{step.lower()} is out of order: is its date right?")
-        found[index] = operations[operation_id] = ImportedOperation(draft, place, began, ended)
-    _patients_and_bookings(sheet, found)
-    _assessments(sheet, found)
-    for operation in found.values():
-        operation.timeline = Timeline.of(standing(operation.draft.events))
+        operation = ImportedOperation(draft, place, began_at, ended_at)
+        operations[operation_id] = operation
+        by_index[index] = operation
+    return by_index
 
 
 def _known_at(operation: ImportedOperation) -> int:
-    """The table does not say when its facts were learnt. They count from an hour before the operation."""
+    """When the case table's facts count as known: an hour before the operation, as the table does not say."""
     return operation.began_at - HOUR
 
 
-def _patients_and_bookings(sheet: Sheet, operations: dict[int, ImportedOperation]) -> None:
+def _add_patients_and_bookings(sheet: Sheet, operations: dict[int, ImportedOperation]) -> None:
     measures = {name: sheet.measures(name).tolist() for name in MEASURES}
     texts = {name: sheet.texts(name) for name in BOOKING_FIELDS}
-    sexes, grades = sheet.choices("sex", _SEXES), sheet.choices("incision_grade", GRADES)
-    classes, scheduled = sheet.texts("class"), sheet.times("scheduled_at").tolist()
+    sexes = sheet.choices("sex", _SEXES)
+    grades = sheet.choices("incision_grade", GRADES)
+    classes = sheet.texts("class")
+    scheduled = sheet.times("scheduled_at").tolist()
     for index, operation in operations.items():
-        at, draft = _known_at(operation), operation.draft
+        at = _known_at(operation)
         measured = {name: values[index] for name, values in measures.items()}
-        draft.add_patient(measured, sexes[index] or his.Sex.UNKNOWN, at, operation.place)
+        operation.draft.add_patient(measured, sexes[index] or his.Sex.UNKNOWN, at, operation.place)
+        procedure_class = classes[index]
         booking = his.Booking(
-            classes=(kind,) if (kind := classes[index]) else (),
+            classes=(procedure_class,) if procedure_class else (),
             scheduled_at=None if isnan(scheduled[index]) else int(scheduled[index]),
             incision_grade=grades[index],
             **{name: values[index] or None for name, values in texts.items()},
         )
         if booking != his.Booking():
-            draft.add(booking, at, operation.place)
+            operation.draft.add(booking, at, operation.place)
 
 
-def _assessments(sheet: Sheet, operations: dict[int, ImportedOperation]) -> None:
-    def named(prefix: str) -> list[tuple[str, str]]:
-        return sorted((plain_name(f.removeprefix(prefix)), f) for f in sheet.columns if f.startswith(prefix))
-
-    asa, urgency = sheet.choices("asa", ASA_CLASSES), sheet.choices("urgency", _URGENCIES)
-    flags = {name: sheet.flags(field) for name, field in named("has:")}
-    measures = {name: sheet.numbers(field).tolist() for name, field in named("measure:")}
-    grades = {name: sheet.texts(field) for name, field in named("grade:")}
-    labs = {name: (sheet.numbers(f).tolist(), _lab_unit(sheet, f)) for name, f in named("lab:")}
+def _add_assessments_and_labs(sheet: Sheet, operations: dict[int, ImportedOperation]) -> None:
+    asa_classes = sheet.choices("asa", ASA_CLASSES)
+    urgencies = sheet.choices("urgency", _URGENCIES)
+    flags = {name: sheet.flags(field) for name, field in _open_fields(sheet, "has:")}
+    measures = {name: sheet.numbers(field).tolist() for name, field in _open_fields(sheet, "measure:")}
+    grades = {name: sheet.texts(field) for name, field in _open_fields(sheet, "grade:")}
+    labs = {
+        name: (sheet.numbers(field).tolist(), _lab_unit(sheet, field))
+        for name, field in _open_fields(sheet, "lab:")
+    }
     for index, operation in operations.items():
-        graded = asa[index] or his.Assessment()
+        at = _known_at(operation)
+        asa_class = asa_classes[index] or his.Assessment()
+        row_flags = {name: column[index] for name, column in flags.items()}
+        row_grades = {name: column[index] for name, column in grades.items()}
         assessment = his.Assessment(
-            graded.asa,
-            urgency[index] or graded.urgency,
-            {name: flag for name, column in flags.items() if (flag := column[index]) is not None},
-            {name: column[index] for name, column in measures.items() if not isnan(column[index])},
-            {name: text for name, column in grades.items() if (text := column[index])},
+            asa=asa_class.asa,
+            urgency=urgencies[index] or asa_class.urgency,
+            comorbidities={name: flag for name, flag in row_flags.items() if flag is not None},
+            measures={name: column[index] for name, column in measures.items() if not isnan(column[index])},
+            grades={name: text for name, text in row_grades.items() if text},
         )
         if assessment != his.Assessment():
-            operation.draft.add(assessment, _known_at(operation), operation.place)
+            operation.draft.add(assessment, at, operation.place)
         for name, (values, unit) in labs.items():
             if not isnan(values[index]):
-                operation.draft.add(
-                    his.LabResult(name, values[index], unit), _known_at(operation), operation.place
-                )
+                operation.draft.add(his.LabResult(name, values[index], unit), at, operation.place)
+
+
+def _open_fields(sheet: Sheet, prefix: str) -> list[tuple[str, str]]:
+    """The name and field of each field with this prefix, such as `("diabetes", "has:diabetes")`, in order."""
+    fields = [field for field in sheet.columns if field.startswith(prefix)]
+    return sorted((plain_name(field.removeprefix(prefix)), field) for field in fields)
 
 
 def _lab_unit(sheet: Sheet, field: str) -> str:
-    if (unit := sheet.unit_of(field)) is None:
+    """The unit of a `lab:` field, which the mapping must give."""
+    unit = sheet.unit_of(field)
+    if unit is None:
         raise InvalidInput("unknown-unit", f"give the unit of {field} under [cases.units] in the mapping")
     return unit
 
 
 def read_outcomes(sheet: Sheet, owners: list[ImportedOperation | None]) -> None:
+    """Add each row's discharge, death, follow-up and stay in intensive care to its operation in `owners`."""
     sheet.require("icu_hours", "discharged", "died_in_hospital", "died", "last_seen_alive")
-    icu_hours, in_hospital = sheet.numbers("icu_hours").tolist(), sheet.flags("died_in_hospital")
+    icu_hours = sheet.numbers("icu_hours").tolist()
+    died_in_hospital = sheet.flags("died_in_hospital")
     times = {name: sheet.times(name, end_of_day=True) for name in ("discharged", "died", "last_seen_alive")}
-    no_death = sheet.blank("died")
+    death_is_blank = sheet.blank("died")
     done = set()
     for index, operation in enumerate(owners):
         if operation is None:
             continue
-        draft, place, after = operation.draft, sheet.place(index), operation.ended_at + MINUTE
+        draft = operation.draft
         if draft.operation_id in done:
             sheet.reject([index], "the case's outcomes are already in an earlier row")
             continue
         done.add(draft.operation_id)
-        known = {}
-        for name, column in times.items():
-            if column[index] < operation.began_at:
-                sheet.reject([index], f"{name} is before the operation")
-            elif not isnan(column[index]):
-                known[name] = max(int(column[index]), after)  # a label, so never among a score's inputs
-        left, died, died_here = known.get("discharged"), known.get("died"), in_hospital[index]
-        if died_here is None and left and died:
-            date_only = died % SECOND == SECOND - 1  # so it reads as the last moment of its day
-            died_here = died - left < DAY if date_only else died <= left
-        if died_here:
-            if at := min(filter(None, (died, left)), default=None):
-                draft.add_discharge(at, place, died=True)
-            else:
-                sheet.reject([index], "died_in_hospital needs the date in died or discharged")
+        known = _outcome_times(sheet, index, operation, times)
+        outcome = _OutcomeRow(
+            discharged_at=known.get("discharged"),
+            died_at=known.get("died"),
+            died_in_hospital=died_in_hospital[index],
+            death_is_blank=death_is_blank[index],
+        )
+        _add_discharge_and_death(sheet, index, operation, outcome)
+        place = sheet.place(index)
+        last_seen_at = known.get("last_seen_alive")
+        if last_seen_at:
+            draft.add(his.FollowUp(), last_seen_at, place)
+        hours = icu_hours[index]
+        if not isnan(hours):
+            stay_ms = round(min(max(hours, 0), 1e6) * HOUR)
+            latest = outcome.died_at or outcome.discharged_at or sheet.intake.now
+            draft.add(his.IcuStay(hours), min(_just_after(operation) + stay_ms, latest), place)
+
+
+class _OutcomeRow(NamedTuple):
+    """What one row says of how the hospital stay ended."""
+
+    discharged_at: int | None
+    died_at: int | None
+    died_in_hospital: bool | None
+    death_is_blank: bool
+    """The table has a column for the date of death, and this row leaves it empty."""
+
+
+def _just_after(operation: ImportedOperation) -> int:
+    """The earliest time that an outcome is given. It is a label, so it is never among a score's inputs."""
+    return operation.ended_at + MINUTE
+
+
+def _outcome_times(
+    sheet: Sheet, index: int, operation: ImportedOperation, times: dict[str, Floats]
+) -> dict[str, int]:
+    """The row's times, by field. One before the operation is rejected, and one during it is put after it."""
+    known = {}
+    for name, column in times.items():
+        if column[index] < operation.began_at:
+            sheet.reject([index], f"{name} is before the operation")
+        elif not isnan(column[index]):
+            known[name] = max(int(column[index]), _just_after(operation))
+    return known
+
+
+def _add_discharge_and_death(
+    sheet: Sheet, index: int, operation: ImportedOperation, outcome: _OutcomeRow
+) -> None:
+    """Add how the stay ended. Where no flag says whether a death was in hospital, the two dates do."""
+    discharged_at, died_at, died_in_hospital, death_is_blank = outcome
+    draft = operation.draft
+    place = sheet.place(index)
+    if died_in_hospital is None and discharged_at and died_at:
+        date_only = died_at % SECOND == SECOND - 1  # so it reads as the last moment of its day
+        died_in_hospital = died_at - discharged_at < DAY if date_only else died_at <= discharged_at
+
+    if died_in_hospital:
+        at = min(filter(None, (died_at, discharged_at)), default=None)
+        if at:
+            draft.add_discharge(at, place, died=True)
         else:
-            # Without the flag or a column of deaths, a discharge may just as well be a death.
-            alive = died_here is False or died or (no_death[index] and "died_in_hospital" not in sheet)
-            if left and not alive:
-                sheet.reject([index], "the discharge is left out: nothing says that the patient was alive")
-            elif left or died_here is False:
-                draft.add_discharge(left or after, place, died=False)
-            if died:
-                draft.add(his.Death(died_here), died, place)
-        if seen := known.get("last_seen_alive"):
-            draft.add(his.FollowUp(), seen, place)
-        if not isnan(hours := icu_hours[index]):
-            ended = min(after + round(min(max(hours, 0), 1e6) * HOUR), died or left or sheet.intake.now)
-            draft.add(his.IcuStay(hours), ended, place)
+            sheet.reject([index], "died_in_hospital needs the date in died or discharged")
+        return
+
+    # Without the flag or a column of deaths, a discharge may just as well be a death.
+    no_death_listed = death_is_blank and "died_in_hospital" not in sheet
+    left_alive = died_in_hospital is False or died_at or no_death_listed
+    if discharged_at and not left_alive:
+        sheet.reject([index], "the discharge is left out: nothing says that the patient was alive")
+    elif discharged_at or died_in_hospital is False:
+        draft.add_discharge(discharged_at or _just_after(operation), place, died=False)
+    if died_at:
+        draft.add(his.Death(died_in_hospital), died_at, place)

@@ -26,8 +26,9 @@ FIELDS = {
     "pain": ("operation_id", "time", "score"),
     "outcomes": ("operation_id", "icu_hours", "discharged", "died_in_hospital", "died", "last_seen_alive"),
 }  # fmt: skip
+"""The fields of each table, with the tables in the order that they are read."""
 OPEN_FIELDS = {"cases": ("has:", "measure:", "grade:", "lab:"), "vitals": ("other:",)}
-"""Followed by any name."""
+"""Prefixes that make a field of any name that follows, as in `has:diabetes`."""
 _CONVERTED = tuple(dict.fromkeys((*MEASURES, "volume_ml", *CHANNEL_LIMITS)))
 
 
@@ -39,14 +40,16 @@ class TableMapping(Struct, frozen=True, forbid_unknown_fields=True):
     sheet: str | None = None
     timezone: str | None = None
     columns: dict[str, str | tuple[str, str]] = {}
-    """A time may come from two columns, date and time of day."""
+    """By field, the column that holds it. A time may come from two columns, date and time of day."""
     values: dict[str, dict[str, str]] = {}
     """By field, what each of the hospital's words stands for."""
     units: dict[str, str] = {}
-    """By field, channel, analyte or drug, where no column gives the unit."""
+    """The unit of a field, channel, analyte or drug, where no column gives it."""
 
 
 class Mapping(Struct, frozen=True, forbid_unknown_fields=True):
+    """A whole mapping file: what holds for every table, and a section for each table that needs one."""
+
     timezone: str | None = None
     format: Dialect = Dialect()
     cases: TableMapping | None = None
@@ -63,16 +66,31 @@ class Mapping(Struct, frozen=True, forbid_unknown_fields=True):
             zone = layout.timezone or self.timezone
             if zone not in zones:
                 raise ValueError(f"{zone!r} is not a time zone: name one such as Europe/London or UTC")
-            for field in (*layout.columns, *layout.values):
-                if field not in FIELDS[name] and not field.startswith(OPEN_FIELDS.get(name, ())):
-                    known = (*FIELDS[name], *(f"{prefix}NAME" for prefix in OPEN_FIELDS.get(name, ())))
-                    raise ValueError(f"[{name}] has no field {field}, only {', '.join(known)}")
-            # A unit under a mistyped name would leave the values unconverted.
-            for field in layout.units if name in ("cases", "vitals", "fluids") else ():
-                if field not in _CONVERTED and not (name == "cases" and field.startswith("lab:")):
-                    raise ValueError(
-                        f"[{name}.units] names {field}: only {', '.join(_CONVERTED)} or lab:NAME"
-                    )
+            _check_fields(name, layout)
+            _check_units(name, layout)
 
     def layouts(self) -> Iterator[tuple[str, TableMapping]]:
+        """Each table's name and section, the cases first. A table with no section gets the defaults."""
         return ((name, getattr(self, name) or TableMapping()) for name in FIELDS)
+
+
+def _check_fields(table: str, layout: TableMapping) -> None:
+    """Refuse a column or a translation for a field that the table does not have."""
+    prefixes = OPEN_FIELDS.get(table, ())
+    for field in (*layout.columns, *layout.values):
+        if field not in FIELDS[table] and not field.startswith(prefixes):
+            known = (*FIELDS[table], *(f"{prefix}NAME" for prefix in prefixes))
+            raise ValueError(f"[{table}] has no field {field}, only {', '.join(known)}")
+
+
+def _check_units(table: str, layout: TableMapping) -> None:
+    """Refuse a unit under a mistyped name, which would leave the values unconverted.
+
+    Analytes and drugs can have any name, so their tables cannot be checked.
+    """
+    if table not in ("cases", "vitals", "fluids"):
+        return
+    for field in layout.units:
+        is_lab = table == "cases" and field.startswith("lab:")
+        if field not in _CONVERTED and not is_lab:
+            raise ValueError(f"[{table}.units] names {field}: only {', '.join(_CONVERTED)} or lab:NAME")

@@ -23,13 +23,23 @@ _READERS: dict[str, Callable[[Sheet, dict[str, ImportedOperation]], None]] = {
 
 
 def read_hospital(paths: Iterable[Path], mapping: Mapping, intake: Intake) -> Iterator[Recording]:
-    """Every file is read before the first operation is given, so a refusal leaves nothing behind."""
+    """The operations in a hospital's tables, in the order that they began.
+
+    Every file is read before the first operation is given, so a refusal leaves nothing behind.
+    """
+    operations = _read_tables(paths, mapping, intake)
+    for operation_id in sorted(operations, key=lambda key: (operations[key].began_at, key)):
+        yield operations.pop(operation_id).recording()
+
+
+def _read_tables(paths: Iterable[Path], mapping: Mapping, intake: Intake) -> dict[str, ImportedOperation]:
+    """Read the case table and then the others into operations, and note the columns that no table read."""
     files = files_by_table(paths, mapping, intake)
     operations: dict[str, ImportedOperation] = {}
     unread: dict[str, set[str]] = {}
     for name, layout in mapping.layouts():
         for file in files[name]:
-            sheet = Sheet(file, name, layout, mapping, intake)
+            sheet = Sheet(path=file, name=name, layout=layout, mapping=mapping, intake=intake)
             _READERS[name](sheet, operations)
             where = f"{file}, sheet {layout.sheet}" if layout.sheet else str(file)
             unread[where] = unread.get(where, sheet.unread()) & sheet.unread()
@@ -37,8 +47,7 @@ def read_hospital(paths: Iterable[Path], mapping: Mapping, intake: Intake) -> It
         if not operations:
             cause = f": {intake.first_rejections[0]}" if intake.first_rejections else ""
             raise InvalidInput("bad-table", f"{files[name][0]} has no case that can be read{cause}")
-    intake.notes += [
-        f"{f} has columns that were not read: {', '.join(sorted(c))}" for f, c in unread.items() if c
-    ]
-    for operation_id in sorted(operations, key=lambda key: (operations[key].began_at, key)):
-        yield operations.pop(operation_id).recording()
+    for where, columns in unread.items():
+        if columns:
+            intake.notes.append(f"{where} has columns that were not read: {', '.join(sorted(columns))}")
+    return operations

@@ -38,22 +38,26 @@ OperationsById = dict[str, ImportedOperation]
 def rows_by_operation(
     sheet: Sheet, operations: OperationsById
 ) -> Iterator[tuple[ImportedOperation, Indices]]:
+    """Each operation that the sheet names, with its rows' indices. Rows that name no case are rejected."""
     sheet.require("operation_id")
     ids, codes = sheet.ids("operation_id")
     for code, rows in _groups(codes):
-        if operation := operations.get(ids[code] or ""):
-            yield operation, rows
-        elif missing := ids[code]:
-            sheet.reject(rows, f"operation {missing[:40]!r} is not among the cases")
-        else:
+        operation_id = ids[code]
+        if not operation_id:
             sheet.reject_gaps(rows, "operation_id")
+        elif operation_id in operations:
+            yield operations[operation_id], rows
+        else:
+            sheet.reject(rows, f"operation {operation_id[:40]!r} is not among the cases")
 
 
 def read_vitals(sheet: Sheet, operations: OperationsById) -> None:
+    """Add monitor readings, from a table with either a row for each reading or a column for each channel."""
     sheet.require("time")
     times = sheet.times("time")
     sheet.reject_gaps(np.flatnonzero(np.isnan(times)), "time")
-    owned, usable = [], np.zeros(len(sheet), bool)
+    owned = []
+    usable = np.zeros(len(sheet), bool)
     for operation, rows in rows_by_operation(sheet, operations):
         rows = rows[~np.isnan(times[rows])]
         near = (times[rows] >= operation.began_at - DAY) & (times[rows] <= operation.began_at + LONGEST)
@@ -62,34 +66,46 @@ def read_vitals(sheet: Sheet, operations: OperationsById) -> None:
         owned.append((operation, rows, (times[rows] - operation.began_at).astype(np.int32)))
         usable[rows] = True
     del times
-    for channel, values in _long(sheet) if "channel" in sheet else _wide(sheet):
+    channels = _long_channels(sheet) if "channel" in sheet else _wide_channels(sheet)
+    for channel, values in channels:
         values = np.where(usable, values, np.nan)
         sheet.intake.note_artefacts(channel, values, sheet.table.file, sheet.table.rows)
         for operation, rows, after_ms in owned:
-            if (read := ~np.isnan(values[rows])).any():
+            read = ~np.isnan(values[rows])
+            if read.any():
                 operation.readings.append(
                     ChannelReadings(channel, after_ms[read], as_float32(values[rows[read]]))
                 )
 
 
-def _wide(sheet: Sheet) -> Iterator[tuple[str, Floats]]:
-    channels = {field: name for field in sheet.columns if (name := _channel(field))}
+def _wide_channels(sheet: Sheet) -> Iterator[tuple[str, Floats]]:
+    """Each channel and its value in every row, from a table with a column for each channel."""
+    named = {field: _channel(field) for field in sheet.columns}
+    channels = {field: channel for field, channel in named.items() if channel}
     if not channels:
         sheet.require("channel", "heart_rate", "another channel")
-    _check_count(sheet, len(channels))
-    return ((name, sheet.measures(field)) for field, name in channels.items())
+    _check_channel_count(sheet, len(channels))
+    return ((channel, sheet.measures(field)) for field, channel in channels.items())
 
 
-def _long(sheet: Sheet) -> Iterator[tuple[str, Floats]]:
+def _long_channels(sheet: Sheet) -> Iterator[tuple[str, Floats]]:
+    """Each channel and its value in every row, from a table with a row for each reading.
+
+    A channel is NaN in the rows of the others.
+    """
     sheet.require("value")
-    (names, name_codes), (units, unit_codes) = sheet.coded("channel"), sheet.coded("unit")
+    names, name_codes = sheet.coded("channel")
+    units, unit_codes = sheet.coded("unit")
     wanted = np.array([name != "" for name in names], bool)[name_codes]
     values = sheet.numbers("value", wanted)
-    _check_count(sheet, len({_channel(name) for name in names if name} - {None}))
+    _check_channel_count(sheet, len({_channel(name) for name in names if name} - {None}))
     for code, rows in _groups(name_codes):
-        if (name := names[code]) is None:
+        name = names[code]
+        if name is None:
             sheet.reject_gaps(rows, "channel")
-        elif channel := _channel(name):
+            continue
+        channel = _channel(name)
+        if channel:
             column = np.full(len(sheet), np.nan)
             for unit_code, among in _groups(unit_codes[rows]):
                 unit = units[unit_code] or sheet.unit_of(channel)
@@ -105,59 +121,71 @@ def _long(sheet: Sheet) -> Iterator[tuple[str, Floats]]:
 
 
 def _channel(name: str) -> str | None:
-    own = name.lower().startswith("other:")
-    return plain_name(name.partition(":")[2])[:100] or None if own else _CHANNELS.get(name_key(name))
+    """The channel that a name stands for, if any: one of periop's, or after `other:` the site's own."""
+    if name.lower().startswith("other:"):
+        return plain_name(name.partition(":")[2])[:100] or None
+    return _CHANNELS.get(name_key(name))
 
 
-def _check_count(sheet: Sheet, channels: int) -> None:
+def _check_channel_count(sheet: Sheet, channels: int) -> None:
     if channels > MAX_EXTRA_CHANNELS:
         raise InvalidInput("too-large", f"{sheet.table.file} has more than {MAX_EXTRA_CHANNELS} channels")
 
 
 def read_labs(sheet: Sheet, operations: OperationsById) -> None:
-    for fields in (("operation_id", "patient_id"), ("time",), ("analyte",), ("value",)):
-        sheet.require(*fields)
-    analytes, units = sheet.texts("analyte"), sheet.texts("unit")
+    """Add lab results, by operation id or, if the table has none, by patient and time."""
+    sheet.require("operation_id", "patient_id")
+    for field in ("time", "analyte", "value"):
+        sheet.require(field)
+    analytes = sheet.texts("analyte")
+    units = sheet.texts("unit")
     values = sheet.numbers("value", np.array([name != "" for name in analytes], bool)).tolist()
-    taken, reported = (sheet.times(field, end_of_day=True).tolist() for field in ("time", "reported"))
+    taken = sheet.times("time", end_of_day=True).tolist()
+    reported = sheet.times("reported", end_of_day=True).tolist()
 
     def result(index: int, analyte: str, value: float) -> his.LabResult:
         return his.LabResult(analyte, value, units[index] or sheet.unit_of(analyte) or "")
 
-    owners = owners_of(sheet, operations) if "operation_id" in sheet else None
-    found = [[o] if o else [] for o in owners] if owners else _by_patient(sheet, operations, taken)
-    _add(sheet, found, taken, {"analyte": analytes, "value": values}, result, reported)
-    _note(sheet, "analytes that periop does not list, so units were not converted", analytes, ANALYTES)
+    owners = _owners_by_id(sheet, operations) if "operation_id" in sheet else []
+    if not owners:
+        owners = _owners_by_patient(sheet, operations, taken)
+    _add_facts(sheet, owners, taken, {"analyte": analytes, "value": values}, result, reported)
+    _note_unlisted(
+        sheet, "analytes that periop does not list, so units were not converted", analytes, ANALYTES
+    )
 
 
 def read_doses(sheet: Sheet, operations: OperationsById) -> None:
-    drugs, units = sheet.texts("drug"), sheet.texts("unit")
+    """Add drug doses, and note the drugs that do not count as opioids and the routes other than iv."""
+    drugs = sheet.texts("drug")
+    units = sheet.texts("unit")
     routes = [route and route.replace(".", "") for route in sheet.texts("route")]  # i.v.
     amounts = sheet.numbers("amount", np.array([name != "" for name in drugs], bool)).tolist()
 
     def dose(index: int, drug: str, amount: float) -> his.DrugDose:
         return his.DrugDose(drug, amount, units[index] or sheet.unit_of(drug) or "", routes[index] or None)
 
-    _add_timed(sheet, operations, {"drug": drugs, "amount": amounts}, dose)
-    _note(
-        sheet,
-        "drugs that do not count as opioids",
-        [standard_drug(drug) for drug in drugs if drug],
-        MORPHINE_EQUIVALENTS,
-    )
-    _note(sheet, "routes other than iv", [standard_route(route) or "" for route in routes], {"iv"})
+    _add_timed_facts(sheet, operations, {"drug": drugs, "amount": amounts}, dose)
+    standard_drugs = [standard_drug(drug) for drug in drugs if drug]
+    _note_unlisted(sheet, "drugs that do not count as opioids", standard_drugs, MORPHINE_EQUIVALENTS)
+    standard_routes = [standard_route(route) or "" for route in routes]
+    _note_unlisted(sheet, "routes other than iv", standard_routes, {"iv"})
 
 
 def read_fluids(sheet: Sheet, operations: OperationsById) -> None:
+    """Add the volumes that were given or lost, in mL."""
     fields = {"kind": sheet.choices("kind", _FLUIDS), "volume_ml": sheet.measures("volume_ml").tolist()}
-    _add_timed(sheet, operations, fields, lambda _, kind, volume: his.Fluid(kind, volume))
+    _add_timed_facts(sheet, operations, fields, lambda _, kind, volume: his.Fluid(kind, volume))
 
 
 def read_pain(sheet: Sheet, operations: OperationsById) -> None:
-    _add_timed(sheet, operations, {"score": sheet.numbers("score").tolist()}, lambda _, n: his.PainScore(n))
+    """Add each row's pain score to the operation that it names."""
+    fields = {"score": sheet.numbers("score").tolist()}
+    _add_timed_facts(sheet, operations, fields, lambda _, score: his.PainScore(score))
 
 
 def owners_of(sheet: Sheet, operations: OperationsById) -> list[ImportedOperation | None]:
+    """The operation that each row names. It is None for a row that names no case, which is rejected."""
     owners: list[ImportedOperation | None] = [None] * len(sheet)
     for operation, rows in rows_by_operation(sheet, operations):
         for index in rows.tolist():
@@ -165,25 +193,35 @@ def owners_of(sheet: Sheet, operations: OperationsById) -> list[ImportedOperatio
     return owners
 
 
-def _by_patient(
+def _owners_by_id(sheet: Sheet, operations: OperationsById) -> list[list[ImportedOperation]]:
+    """`owners_of` in the form that `_add_facts` takes: a list of one operation, or of none, for each row."""
+    return [[operation] if operation else [] for operation in owners_of(sheet, operations)]
+
+
+def _owners_by_patient(
     sheet: Sheet, operations: OperationsById, times: list[float]
 ) -> list[list[ImportedOperation]]:
+    """For each row, those of its patient's operations that take its result. A row with none is rejected."""
     of_patient = defaultdict(list)
     for operation in operations.values():
         if operation.draft.patient_id:
             of_patient[operation.draft.patient_id].append(operation)
     patients, codes = sheet.ids("patient_id")
-    found = []
+    owners = []
     for index, (code, at) in enumerate(zip(codes.tolist(), times, strict=True)):
-        theirs = of_patient.get(patient := patients[code] or "", [])
-        found.append([] if isnan(at) else _taking_result(theirs, int(at)))
-        if not patient or isnan(at):
-            sheet.reject_gaps([index], "time" if patient else "patient_id")
+        patient = patients[code] or ""
+        theirs = of_patient.get(patient, [])
+        taking = [] if isnan(at) else _taking_result(theirs, int(at))
+        owners.append(taking)
+        if not patient:
+            sheet.reject_gaps([index], "patient_id")
+        elif isnan(at):
+            sheet.reject_gaps([index], "time")
         elif not theirs:
             sheet.reject([index], f"patient {patient[:40]!r} is not among the cases")
-        elif not found[-1]:
+        elif not taking:
             sheet.reject_gaps([index], f"operation within {LOOK_BACK // DAY} days after it")
-    return found
+    return owners
 
 
 def _taking_result(theirs: list[ImportedOperation], at: int) -> list[ImportedOperation]:
@@ -198,16 +236,17 @@ def _taking_result(theirs: list[ImportedOperation], at: int) -> list[ImportedOpe
     return [by_id[name] for name in reached if at <= by_id[name].ended_at]
 
 
-def _add_timed(
+def _add_timed_facts(
     sheet: Sheet, operations: OperationsById, fields: dict[str, list[Any]], make: Callable[..., his.Body]
 ) -> None:
+    """`_add_facts` for a table whose rows each give an operation id and a time."""
     for field in ("time", *fields):
         sheet.require(field)
-    owners = [[operation] if operation else [] for operation in owners_of(sheet, operations)]
-    _add(sheet, owners, sheet.times("time").tolist(), fields, make)
+    owners = _owners_by_id(sheet, operations)
+    _add_facts(sheet, owners, sheet.times("time").tolist(), fields, make)
 
 
-def _add(
+def _add_facts(
     sheet: Sheet,
     owners: list[list[ImportedOperation]],
     times: list[float],
@@ -215,35 +254,44 @@ def _add(
     make: Callable[..., his.Body],
     reported: Sequence[float] = (),
 ) -> None:
-    """`make` is given the row's index and its `fields`, all of which it needs."""
+    """Make a fact of each row, and add it to each of the row's owners.
+
+    `make` is given the row's index and its `fields`, all of which it needs: a row with a gap is rejected. One
+    with a word that the mapping translates to `""` is passed over.
+    """
     for index, (at, *cells) in enumerate(zip(times, *fields.values(), strict=True)):
         if "" in cells or not owners[index]:
             continue
         gaps = [
             name
             for name, cell in zip(("time", *fields), (at, *cells), strict=True)
-            if cell is None or cell != cell
+            if cell is None or cell != cell  # NaN
         ]
         if gaps:
             sheet.reject_gaps([index], gaps[0])
             continue
         body = make(index, *cells)
-        known = int(max(reported[index], at)) if reported and not isnan(reported[index]) else None
+        recorded_at = None
+        if reported and not isnan(reported[index]):
+            recorded_at = int(max(reported[index], at))
         for operation in owners[index]:
             # Overlapping exports repeat rows, and a dose must not count twice.
             if (at, body) in operation.charted:
                 sheet.reject([index], "the row repeats an earlier one")
             else:
                 operation.charted.add((at, body))
-                operation.draft.add(body, int(at), sheet.place(index), known)
+                operation.draft.add(body, int(at), sheet.place(index), recorded_at)
 
 
-def _note(sheet: Sheet, what: str, names: list[str | None], listed: Iterable[str]) -> None:
-    if others := sorted({plain_name(name) for name in set(names) if name} - set(listed)):
-        sheet.intake.notes.append(f"{sheet.table.file} has {what}: {', '.join(others[:40])}")
+def _note_unlisted(sheet: Sheet, what: str, names: Iterable[str | None], listed: Iterable[str]) -> None:
+    """Tell the user which of the names are not `listed`. `what` says what that makes them."""
+    unlisted = sorted({plain_name(name) for name in set(names) if name} - set(listed))
+    if unlisted:
+        sheet.intake.notes.append(f"{sheet.table.file} has {what}: {', '.join(unlisted[:40])}")
 
 
 def _groups(codes: NDArray[np.int32]) -> Iterator[tuple[int, Indices]]:
+    """Each distinct code, with the indices at which it occurs."""
     order = codes.argsort(kind="stable")
     edges = np.flatnonzero(np.diff(codes[order], prepend=-1, append=-1)).tolist()
     return ((int(codes[order[first]]), order[first:last]) for first, last in pairwise(edges))

@@ -22,26 +22,46 @@ from ..intake import FileRow, Intake
 from .mapping import FIELDS, OPEN_FIELDS, Mapping, TableMapping
 
 _WHOLE = re.compile(r"(?<=\d)\.0$")
+"""The `.0` that a whole number gains in a column of floats."""
 _ROUNDED = re.compile(r"\d[.,]\d+E\+\d+", re.IGNORECASE)
+"""What a spreadsheet makes of a long id, such as `1.23457E+11`."""
 
 
 class Sheet:
+    """One file of one of a hospital's tables, read a field at a time.
+
+    A field that the file does not have reads as a gap in every row. An index counts records from 0, whereas a
+    row is numbered as a spreadsheet shows it.
+    """
+
     def __init__(self, path: Path, name: str, layout: TableMapping, mapping: Mapping, intake: Intake) -> None:
-        self.name, self.layout, self.intake = name, layout, intake
+        self.name = name
+        self.layout = layout
+        self.intake = intake
         self.zone = layout.timezone or mapping.timezone
-        expected = [c for field in FIELDS[name] for c in _each(layout.columns.get(field, field))]
+        expected = [
+            column for field in FIELDS[name] for column in _column_names(layout.columns.get(field, field))
+        ]
         dialect = replace(mapping.format, sheet=layout.sheet or mapping.format.sheet)
         self.table = read_table(path, expected, dialect)
-        taken = {name_key(column) for columns in layout.columns.values() for column in _each(columns)}
-        own = [field for field in FIELDS[name] if field in self.table]
-        own += [c.lower() for c in self.table.names if c.lower().startswith(OPEN_FIELDS.get(name, ()))]
-        self.columns = {field: field for field in own if name_key(field) not in taken} | layout.columns
+        self.columns = {field: field for field in self._fields_in_header()} | layout.columns
+        """For each field that the file has, its column or pair of columns."""
         self.faulty: set[int] = set()
         """Rows that already have a rejection."""
         self._read: set[str] = set()
         intake.reject(*self.table.skipped)
         if not len(self):
             intake.notes.append(f"{path} has no rows")
+
+    def _fields_in_header(self) -> list[str]:
+        """The fields that have a column of their own name, unless the mapping has a use for that column."""
+        taken = {
+            name_key(column) for columns in self.layout.columns.values() for column in _column_names(columns)
+        }
+        prefixes = OPEN_FIELDS.get(self.name, ())
+        fields = [field for field in FIELDS[self.name] if field in self.table]
+        fields += [column.lower() for column in self.table.names if column.lower().startswith(prefixes)]
+        return [field for field in fields if name_key(field) not in taken]
 
     def __contains__(self, field: str) -> bool:
         return field in self.columns
@@ -50,7 +70,7 @@ class Sheet:
         return len(self.table)
 
     def require(self, *fields: str) -> None:
-        """At least one of them."""
+        """Refuse the file unless it has at least one of these fields."""
         if not any(field in self for field in fields):
             advice = f"name it under [{self.name}.columns] in the mapping"
             raise InvalidInput(
@@ -58,18 +78,23 @@ class Sheet:
             )
 
     def unread(self) -> set[str]:
+        """The names of the columns that no field has been read from so far."""
         return {name for name in self.table.names if name and name_key(name) not in self._read}
 
     def place(self, index: int) -> FileRow:
+        """The file and row of the record at this index."""
         return self.table.file, int(self.table.rows[index])
 
     def reject(self, indices: Iterable[int], cause: str) -> None:
+        """Report each of these records to the intake, with the same cause."""
         for index in indices:
             self.intake.reject(self.table.fault(index, cause))
             self.faulty.add(int(self.table.rows[index]))
 
     def reject_gaps(self, indices: Iterable[int], field: str) -> None:
-        self.reject([i for i in indices if self.table.rows[i] not in self.faulty], f"the row has no {field}")
+        """Reject records for lacking a field, except those that already have a rejection."""
+        unreported = [index for index in indices if self.table.rows[index] not in self.faulty]
+        self.reject(unreported, f"the row has no {field}")
 
     def coded(self, field: str) -> tuple[list[str | None], NDArray[np.int32]]:
         """The distinct texts, translated, and each row's place among them. `""` is one to leave out."""
@@ -80,18 +105,19 @@ class Sheet:
         return [text and words.get(text.casefold(), text) for text in texts], codes
 
     def texts(self, field: str) -> list[str | None]:
+        """Each row's text, translated as the mapping says. None is a gap, and `""` is one to leave out."""
         texts, codes = self.coded(field)
         return [texts[code] for code in codes.tolist()]
 
     def blank(self, field: str) -> list[bool]:
-        """Where the table has the field, and the row leaves it empty."""
+        """For each row, whether the table has the field and the row leaves it empty."""
         if field not in self:
             return [False] * len(self)
-        return [
-            not any(cells) for cells in zip(*map(self.table.texts, _each(self.columns[field])), strict=True)
-        ]
+        columns = [self.table.texts(column) for column in _column_names(self.columns[field])]
+        return [not any(cells) for cells in zip(*columns, strict=True)]
 
     def ids(self, field: str) -> tuple[list[str | None], NDArray[np.int32]]:
+        """`coded` for a column of ids. `123.0` is `123`, and an id that has lost digits refuses the file."""
         texts, codes = self.coded(field)
         for code, text in enumerate(texts):
             if text and _ROUNDED.fullmatch(text):
@@ -100,7 +126,10 @@ class Sheet:
         return [text and _WHOLE.sub("", text) for text in texts], codes
 
     def choices(self, field: str, meanings: dict[str, Any]) -> list[Any]:
-        """`meanings` is by `name_key`. None for a gap, or for another word."""
+        """What each row's word means, looked up in `meanings` by its `name_key`.
+
+        It is None for a gap, and for any other word, whose rows are rejected.
+        """
         texts, codes = self.coded(field)
         chosen = [meanings.get(name_key(_WHOLE.sub("", text))) if text else None for text in texts]
         for code, text in enumerate(texts):
@@ -110,10 +139,11 @@ class Sheet:
         return [chosen[code] for code in codes.tolist()]
 
     def flags(self, field: str) -> list[bool | None]:
+        """Each row's yes or no. It is None where the row says neither."""
         return self.choices(field, YES_OR_NO)
 
     def numbers(self, field: str, wanted: NDArray[np.bool_] | None = None) -> Floats:
-        """Only the `wanted` rows need hold a number."""
+        """Each row's number, NaN where it has none. Only the `wanted` rows are rejected for holding text."""
         if field not in self:
             return np.full(len(self), nan)
         values, faults = self.table.numbers(self._column(field))
@@ -122,26 +152,36 @@ class Sheet:
         return self._accepted(Column(values, faults))
 
     def measures(self, field: str) -> Floats:
-        """In the field's standard unit."""
-        values, unit = self.numbers(field), self.unit_of(field)
+        """Each row's number, converted from the mapping's unit to the field's standard one."""
+        values = self.numbers(field)
+        unit = self.unit_of(field)
         try:
             return in_standard_unit(field, values, unit)
         except InvalidInput as error:
             raise InvalidInput("bad-setting", f"in [{self.name}.units], {error}") from None
 
     def unit_of(self, name: str) -> str | None:
-        return next((u for key, u in self.layout.units.items() if name_key(key) == name_key(name)), None)
+        """The unit that the mapping gives for a field, channel, analyte or drug, if it gives one."""
+        for key, unit in self.layout.units.items():
+            if name_key(key) == name_key(name):
+                return unit
+        return None
 
     def times(self, field: str, *, end_of_day: bool = False) -> Floats:
+        """Each row's time in UTC milliseconds, NaN where it has none or an impossible one.
+
+        With `end_of_day`, a date with no time is its last moment.
+        """
         if field not in self:
             return np.full(len(self), nan)
-        self._read.update(map(name_key, _each(self.columns[field])))
+        self._read.update(map(name_key, _column_names(self.columns[field])))
         times = self._accepted(self.table.times(self.columns[field], self.zone, end_of_day=end_of_day))
         impossible = (times < EARLIEST) | (times > self.intake.now + MAX_CLOCK_LEAD)
         self.reject(np.flatnonzero(impossible), f"{field} is in the future, or before 1970")
         return np.where(impossible, nan, times)
 
     def _column(self, field: str) -> str:
+        """The name of the field's one column, which from now on counts as read."""
         column = self.columns[field]
         if not isinstance(column, str):
             raise InvalidInput(
@@ -151,12 +191,17 @@ class Sheet:
         return column
 
     def _accepted(self, column: Column) -> Floats:
+        """The column's values, once its faults have been reported."""
         self.intake.reject(*column.faults)
         self.faulty.update(fault.row for fault in column.faults)
         return column.values
 
 
 def files_by_table(paths: Iterable[Path], mapping: Mapping, intake: Intake) -> dict[str, list[Path]]:
+    """The files of each table, picked by their names.
+
+    A file that is none of the tables is refused if the user named it, and noted if it was only in a folder.
+    """
     named = {path.resolve(): path for path in paths}
     files = {file.resolve(): file for path in named.values() for file in _files(path)}
     found = {}
@@ -170,24 +215,30 @@ def files_by_table(paths: Iterable[Path], mapping: Mapping, intake: Intake) -> d
         if getattr(mapping, name) and not found[name]:
             # An operation cannot be added to later, so it must not be archived without one of its tables.
             raise InvalidInput("bad-file", f"the mapping has [{name}], but no file is named {pattern}")
-    for key, file in files.items():
-        if not any(file in matched for matched in found.values()):
-            if key in named:
-                raise InvalidInput("bad-file", f"{file} is none of the tables: set its file in the mapping")
-            intake.notes.append(f"{file} was not read: it is none of the tables")
+    for resolved, file in files.items():
+        if any(file in matched for matched in found.values()):
+            continue
+        if resolved in named:
+            raise InvalidInput("bad-file", f"{file} is none of the tables: set its file in the mapping")
+        intake.notes.append(f"{file} was not read: it is none of the tables")
     return found
 
 
 def _files(path: Path) -> Iterator[Path]:
-    """Without the mapping and a spreadsheet's lock files, which a shell's `*` names too."""
-    for file in sorted(filter(Path.is_file, path.iterdir())) if path.is_dir() else [path]:
+    """The files in a folder, or the one file that is named.
+
+    The mapping, hidden files and a spreadsheet's lock files are left out, as a shell's `*` may name them too.
+    """
+    files = sorted(filter(Path.is_file, path.iterdir())) if path.is_dir() else [path]
+    for file in files:
         if file.suffix.lower() != ".toml" and not file.name.startswith((".", "~$")):
             yield file
 
 
-def _each(columns: str | tuple[str, str]) -> tuple[str, ...]:
+def _column_names(columns: str | tuple[str, str]) -> tuple[str, ...]:
     return (columns,) if isinstance(columns, str) else columns
 
 
 def _quoted(field: str) -> str:
+    """The field as a key in TOML, where a colon needs quotes."""
     return f'"{field}"' if ":" in field else field
