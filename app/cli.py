@@ -35,6 +35,7 @@ def _options(
 
 
 def main() -> None:
+    """Run the command line. An error that is the user's to fix ends it with one line, and no traceback."""
     # At Python's own threshold, looking for cycles takes about a fifth of loading torch or importing a file.
     gc.set_threshold(50_000)
     try:
@@ -42,6 +43,7 @@ def main() -> None:
     except Exception as error:
         from .display.errors import explain
 
-        if (message := explain(error)) is None:
+        message = explain(error)
+        if message is None:
             raise
         sys.exit(f"periop: {message}")

@@ -25,6 +25,7 @@ _PROXY_HEADERS = ("Forwarded", "X-Forwarded-For", "X-Forwarded-Host", "X-Real-IP
 
 
 def is_loopback(host: str) -> bool:
+    """Whether the host is a loopback address or `localhost`. No name is looked up."""
     try:
         return ip_address(host).is_loopback
     except ValueError:
@@ -32,7 +33,10 @@ def is_loopback(host: str) -> bool:
 
 
 def guard(host: str, password: str | None) -> Middleware:
-    """Raises `InvalidInput` if the board may not be served like this."""
+    """The middleware that turns away whoever may not see the board.
+
+    Raises `InvalidInput` if the board may not be served on this host with this password.
+    """
     if password is None and not is_loopback(host):
         raise InvalidInput(
             "bad-setting",
@@ -60,15 +64,17 @@ def guard(host: str, password: str | None) -> Middleware:
 
 
 def _from_this_machine(request: web.Request) -> bool:
+    """Whether the request is addressed to loopback, and shows no sign of a proxy."""
     # Any web page can point its own name at 127.0.0.1, but the browser then sends that name as Host.
     try:
-        named = URL.build(authority=request.headers.get("Host", "")).host or ""
+        host = URL.build(authority=request.headers.get("Host", "")).host or ""
     except ValueError:
         return False
-    return is_loopback(named) and not any(header in request.headers for header in _PROXY_HEADERS)
+    return is_loopback(host) and not any(header in request.headers for header in _PROXY_HEADERS)
 
 
 def _password_in(request: web.Request) -> bytes:
+    """The password of the request's Basic authentication, whatever the user name. Empty if it has none."""
     scheme, _, encoded = request.headers.get("Authorization", "").partition(" ")
     try:
         return b64decode(encoded).partition(b":")[2] if scheme.lower() == "basic" else b""

@@ -25,16 +25,20 @@ from ..display.suite import OperationStatus
 from .feed import published
 
 KEPT_FOLDED = 64
+"""How many operations stay folded. The one that was viewed longest ago goes first."""
 
 
-class Similar(NamedTuple):
+class SimilarOperation(NamedTuple):
+    """A neighbour that a score names, with what the archive knows of it."""
+
     neighbour: Neighbour
     head: recent.Head | None
+    """None for one that is not in the archive."""
     had_outcome: bool | None
 
 
-class Risk(NamedTuple):
-    """One outcome's scores."""
+class OutcomeRisk(NamedTuple):
+    """One outcome's scores, and what the page shows to explain them."""
 
     outcome: str
     scores: list[RiskEvent]
@@ -42,22 +46,27 @@ class Risk(NamedTuple):
     """The newest that has a probability."""
     threshold: float | None
     trained_on: str | None
-    similar: list[Similar]
+    similar: list[SimilarOperation]
 
 
 @dataclass
 class OperationDetail:
+    """All that an operation's page shows."""
+
     head: recent.Head
-    case: OperationStatus
+    status: OperationStatus
     events: list[HisEvent]
     minutes: Times
     vitals: dict[str, Values]
-    risks: list[Risk]
+    """Each channel's median in each of `minutes`. NaN where it had no reading."""
+    risks: list[OutcomeRisk]
     alerts: list[AlertEvent]
 
 
 @dataclass
 class _Folded:
+    """An operation with an engine of its own, which has folded its journal up to `offset`."""
+
     engine: Engine
     operation: Operation
     offset: int = -1
@@ -77,44 +86,56 @@ class OperationDetails:
     """Keeps recent operations folded, so that a live page costs only the entries that are new."""
 
     def __init__(self, archive: Archive) -> None:
-        self._archive, self._lock = archive, Lock()
+        self._archive = archive
+        self._lock = Lock()
         self._folded: OrderedDict[str, _Folded] = OrderedDict()
         self._manifests: dict[str, Manifest] = {}
 
     def read(self, operation_id: str) -> OperationDetail | None:
+        """The operation as the archive has it now, or None if it is not there. Any thread may call this."""
         heads = recent.heads(self._archive, ids=[operation_id])
         setups = self._archive.events(tables.setups, SetupEvent, [operation_id])
         setup = msgspec.json.decode(setups[-1].setup, type=Setup) if setups else None
-        case = OperationStatus(operation_id)
+        status = OperationStatus(operation_id)
         with self._lock:
             if not heads:
                 self._folded.pop(operation_id, None)
                 return None
             folded = self._fold(operation_id, setup.settings if setup else None)
-            operation, monitor = folded.operation, folded.operation.monitor
+            operation = folded.operation
+            monitor = operation.monitor
             monitor.update_medians()
-            minutes, vitals = monitor.minutes, dict(zip(monitor.channels, monitor.medians.T, strict=True))
+            minutes = monitor.minutes
+            vitals = dict(zip(monitor.channels, monitor.medians.T, strict=True))
             events = standing(folded.events)
-            case.place(
-                (folded.offset + 1) * SEQUENCE_STRIDE - 1, operation.phase, operation.timeline.location
-            )
-        case.procedure, case.data_at = heads[0].procedure, heads[0].last_at
+            last_sequence = (folded.offset + 1) * SEQUENCE_STRIDE - 1
+            status.place(last_sequence, operation.phase, operation.timeline.location)
+        head = heads[0]
+        status.procedure = head.procedure
+        status.data_at = head.last_at
         outputs = published(self._archive, [operation_id])
         for event in outputs:
-            case.update(event)
-        ordered = [series for series in (case.pain, *case.surgical) if series]
+            status.update(event)
         scores = [event for event in outputs if isinstance(event, RiskEvent)]
-        risks = [self._risk([s for s in scores if s.outcome == o.newest.outcome], setup) for o in ordered]
-        alerts = [event for event in outputs if isinstance(event, AlertEvent)]
-        return OperationDetail(heads[0], case, events, minutes, vitals, risks, alerts)
+        return OperationDetail(
+            head=head,
+            status=status,
+            events=events,
+            minutes=minutes,
+            vitals=vitals,
+            risks=self._risks(status, scores, setup),
+            alerts=[event for event in outputs if isinstance(event, AlertEvent)],
+        )
 
     def _fold(self, operation_id: str, settings: EngineSettings | None) -> _Folded:
+        """Bring the operation up to the end of its archived journal, and keep it for the next visit."""
         folded = self._folded.pop(operation_id, None)
         if folded is None:
             # The engine lets go of an operation when it closes. Holding our own keeps what it had by then.
             folded = _Folded(Engine([], settings=settings), Operation(Status(operation_id)))
             folded.engine.operations[operation_id] = folded.operation
-        if entries := list(recent.entries_after(self._archive, {operation_id: folded.offset})):
+        entries = list(recent.entries_after(self._archive, {operation_id: folded.offset}))
+        if entries:
             folded.take(entries)
             folded.events += (fact.event for _, entry in entries for fact in entry.facts)
             folded.offset = entries[-1].offset
@@ -123,31 +144,59 @@ class OperationDetails:
             self._folded.popitem(last=False)
         return folded
 
-    def _risk(self, scores: list[RiskEvent], setup: Setup | None) -> Risk:
-        newest, outcome = scores[-1], scores[-1].outcome
+    def _risks(
+        self, status: OperationStatus, scores: Sequence[RiskEvent], setup: Setup | None
+    ) -> list[OutcomeRisk]:
+        """The scores by outcome, in the order of the operation's tile: pain, and then the surgical risks."""
+        outcomes = [series.newest.outcome for series in (status.pain, *status.surgical) if series]
+        return [
+            self._risk([score for score in scores if score.outcome == outcome], setup) for outcome in outcomes
+        ]
+
+    def _risk(self, scores: list[RiskEvent], setup: Setup | None) -> OutcomeRisk:
+        """One outcome's scores, with the alert threshold and the origin of the newest one's bundle."""
+        newest = scores[-1]
+        outcome = newest.outcome
         explained = next((score for score in reversed(scores) if score.probability is not None), None)
         manifest = self._manifest(newest.bundle)
         threshold = None
         if manifest and setup and newest.bundle in setup.models:
             threshold = setup.policy.levels(outcome, manifest.threshold).threshold
         rule = msgspec.convert(manifest.label if manifest else {}, LabelRule)
-        similar = self._fared(explained.similar, outcome, rule) if explained else []
-        return Risk(outcome, scores, explained, threshold, manifest.trained_on if manifest else None, similar)
+        return OutcomeRisk(
+            outcome=outcome,
+            scores=scores,
+            explained=explained,
+            threshold=threshold,
+            trained_on=manifest.trained_on if manifest else None,
+            similar=self._similar_operations(explained.similar, outcome, rule) if explained else [],
+        )
 
     def _manifest(self, digest: str) -> Manifest | None:
-        if digest not in self._manifests and (bundle := self._archive.bundle(digest)):
-            self._manifests[digest] = bundle.manifest
+        """A bundle's manifest, which is read only once. None while the archive lacks the bundle."""
+        if digest not in self._manifests:
+            bundle = self._archive.bundle(digest)
+            if bundle:
+                self._manifests[digest] = bundle.manifest
         return self._manifests.get(digest)
 
-    def _fared(self, neighbours: Sequence[Neighbour], outcome: OutcomeName, rule: LabelRule) -> list[Similar]:
-        """The graph holds no outcome for this site's own operations, but the archive may."""
+    def _similar_operations(
+        self, neighbours: Sequence[Neighbour], outcome: OutcomeName, rule: LabelRule
+    ) -> list[SimilarOperation]:
+        """Each neighbour, with whether it had the outcome.
+
+        The graph holds no outcome for this site's own operations, but the archive may.
+        """
         ids = [neighbour.operation_id for neighbour in neighbours if neighbour.operation_id]
         heads = {head.operation_id: head for head in recent.heads(self._archive, ids=ids)}
         labels = {}
         for journal in self._archive.journals(list(heads), facts_only=True):
-            key = journal[0].entry.operation_id
-            labels[key] = label(outcome, standing_events(journal), heads[key].began_at, rule)
-        return [
-            Similar(n, heads.get(n.operation_id or ""), labels.get(n.operation_id or "", n.had_outcome))
-            for n in neighbours
-        ]
+            operation_id = journal[0].entry.operation_id
+            began_at = heads[operation_id].began_at
+            labels[operation_id] = label(outcome, standing_events(journal), began_at, rule)
+        similar = []
+        for neighbour in neighbours:
+            operation_id = neighbour.operation_id or ""
+            had_outcome = labels.get(operation_id, neighbour.had_outcome)
+            similar.append(SimilarOperation(neighbour, heads.get(operation_id), had_outcome))
+        return similar

@@ -43,16 +43,23 @@ _templates.filters["factor"] = display_text.factor
 
 
 class Pages:
+    """The board's request handlers, one for each page."""
+
     def __init__(self, feed: BoardFeed, archive: Archive, now: Callable[[], int]) -> None:
-        self._feed, self._archive, self._now = feed, archive, now
+        self._feed = feed
+        self._archive = archive
+        self._now = now
         self._details = OperationDetails(archive)
 
     async def wall(self, request: web.Request) -> web.Response:
-        only, alerts_only = request.query.getall("theatre", []), "alerts" in request.query
+        """The open operations. `?theatre=NAME` and `?alerts` narrow them."""
+        only = request.query.getall("theatre", [])
+        alerts_only = "alerts" in request.query
         wall = Wall.of(self._feed.suite.open_cases(self._now()), self._feed.theatres, only, alerts_only)
         return self._page("wall", wall=wall, alerts_only=alerts_only, only=only)
 
     async def operation(self, request: web.Request) -> web.Response:
+        """The operation that `?id=` names, with its chart and the reasons for its scores."""
         # The id is in the query, because a browser would rewrite some ids, such as "..", in a path.
         operation_id = _identifier(request, "id")
         detail = await asyncio.to_thread(self._details.read, operation_id)
@@ -61,6 +68,8 @@ class Pages:
         return self._page("operation", detail=detail, timeline=TimeChart(detail, self._now()))
 
     async def operations(self, request: web.Request) -> web.Response:
+        """One page of the archive's operations, newest first. `?before=ID` gives those after that row."""
+
         def read() -> list[recent.Head]:
             before = recent.heads(self._archive, ids=[_identifier(request, "before")])
             return recent.latest(self._archive, PAGE_SIZE + 1, before[0] if before else None)
@@ -70,12 +79,14 @@ class Pages:
 
     @web.middleware
     async def without_archive(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        """Answer with a notice, which reloads itself, when a page cannot read the archive."""
         try:
             return await handler(request)
         except SQLAlchemyError:
             return self._page("notice", 503, heading="The archive does not answer", detail="Trying again.")
 
     def _page(self, name: str, status: int = 200, **shown: Any) -> web.Response:
+        """Render the named template, with the clock and the warnings that every page has."""
         feed = self._feed
         html = _templates.get_template(f"{name}.html").render(
             shown, now=self._now(), warnings=feed.warnings, current=feed.follower.current
@@ -84,6 +95,7 @@ class Pages:
 
 
 def _identifier(request: web.Request, name: str) -> str:
+    """The operation id in a query parameter. Empty if the parameter is absent."""
     text = request.query.get(name, "")
     if "\0" in text:
         raise web.HTTPBadRequest(text="An operation's id cannot hold a NUL.")
@@ -105,7 +117,7 @@ async def serve_board(
     password: str | None = None,
     tls: ssl.SSLContext | None = None,
 ) -> AsyncIterator[str]:
-    """Serve until the block ends, and give the URL. Port 0 takes any that is free."""
+    """Serve the board until the block ends, and give its URL. Port 0 takes any that is free."""
     feed = BoardFeed(cluster, archive, now)
     pages = Pages(feed, archive, now)
     app = web.Application(middlewares=[guard(host, password), pages.without_archive])
@@ -119,9 +131,8 @@ async def serve_board(
     feeding = asyncio.create_task(feed.run())
     try:
         await web.TCPSite(runner, host, port, ssl_context=tls).start()
-        yield str(
-            URL.build(scheme="https" if tls else "http", host=host, port=runner.addresses[0][1], path="/")
-        )
+        bound_port = runner.addresses[0][1]
+        yield str(URL.build(scheme="https" if tls else "http", host=host, port=bound_port, path="/"))
     finally:
         feeding.cancel()
         await runner.cleanup()

@@ -15,4 +15,5 @@ def asyncapi(broker: Broker = None, settings_file: SettingsFile = None) -> None:
     from ..display.asyncapi import document
     from ..settings import Settings
 
-    print(json.dumps(document(Settings.load(settings_file, broker=broker).cluster()), indent=2))
+    cluster = Settings.load(settings_file, broker=broker).cluster()
+    print(json.dumps(document(cluster), indent=2))

@@ -12,7 +12,7 @@ from .flags.common import Broker, Database, Json, SettingsFile, milliseconds, ti
 if TYPE_CHECKING:
     from sqlalchemy import Engine
 
-    from ...storage.letters import DeadLetterFilter
+    from ...storage.letters import DeadLetterFilter, Filed
 
 app = Typer(
     name="dead-letters", help="Inputs that were refused. They hold raw patient data.", no_args_is_help=True
@@ -26,28 +26,69 @@ RefusedSince = Annotated[datetime | None, time_option("Refused at or after this.
 Offset = Annotated[int | None, Option(min=0, max=2**63 - 1, help="Only this source offset.")]
 
 
-def _which(
+def _letter_filter(
     reasons: Reasons, topics: SourceTopics, since: RefusedSince, offset: Offset, retried_too: bool = False
 ) -> "DeadLetterFilter":
     from ...storage.letters import DeadLetterFilter
 
-    start = milliseconds(since) if since else None
-    return DeadLetterFilter(reasons or (), topics or (), start, None, offset, retried_too)
+    return DeadLetterFilter(
+        reasons=reasons or (),
+        topics=topics or (),
+        since=milliseconds(since) if since else None,
+        offset=offset,
+        retried_too=retried_too,
+    )
 
 
 def _tally(counts: dict[str, int]) -> str:
+    """One line that gives the number of dead letters, in all and for each reason."""
     from ..display.display_text import printable
 
+    if not counts:
+        return "no dead letters"
     by_reason = printable(", ".join(f"{count:,} {reason}" for reason, count in counts.items()))
-    return f"{sum(counts.values()):,} dead letters: {by_reason}" if counts else "no dead letters"
+    return f"{sum(counts.values()):,} dead letters: {by_reason}"
 
 
-def _say_if_none_fit(engine: "Engine", which: "DeadLetterFilter") -> None:
-    """So that a mistyped filter cannot pass for a clean result."""
+def _say_if_none_fit(engine: "Engine", wanted: "DeadLetterFilter") -> None:
+    """Warn if there are dead letters but none fits, so that a mistyped filter is not taken for no faults."""
     from ...storage.letters import DeadLetterFilter, count_by_reason
 
-    if not count_by_reason(engine, which) and (others := count_by_reason(engine, DeadLetterFilter())):
+    if count_by_reason(engine, wanted):
+        return
+    others = count_by_reason(engine, DeadLetterFilter())
+    if others:
         print(f"periop: none fits these flags, of {_tally(others)}", file=sys.stderr)
+
+
+def _write_raw(filed: "list[Filed]") -> None:
+    """Write the refused bytes to standard output, oldest first. HL7 messages go in MLLP frames."""
+    from ...feeds.hl7.mllp import SOURCE, framed
+
+    for letter, _ in reversed(filed):
+        value = letter.value or b""
+        sys.stdout.buffer.write(framed(value) if letter.topic == SOURCE else value)
+
+
+def _without_payloads(filed: "list[Filed]") -> list[dict[str, object]]:
+    """Each letter's fields for a JSON report, which leaves out the record's key and value."""
+    letters = []
+    for letter, retried_at in filed:
+        fields = {name: value for name, value in letter._asdict().items() if name not in ("key", "value")}
+        letters.append(fields | {"retried_at": retried_at})
+    return letters
+
+
+def _print_letters(filed: "list[Filed]") -> None:
+    """Print when, where and why each was refused, oldest first."""
+    from ...schemas.record import as_datetime
+    from ..display.display_text import printable
+
+    for letter, retried_at in reversed(filed):
+        when = f"{as_datetime(letter.failed_at):%Y-%m-%d %H:%M:%S}Z"
+        where = f"{letter.topic} {letter.partition}@{letter.source_offset}"
+        line = printable(f"{when} {where} {letter.reason}: {letter.message}")
+        print(f"{line} (retried)" if retried_at else line)
 
 
 @app.command("list")
@@ -66,39 +107,23 @@ def list_(
     as_json: Json = False,
 ) -> None:
     """Count dead letters by reason, and show the newest."""
-    from ...schemas.record import as_datetime
     from ...storage.letters import count_by_reason, newest
-    from ..display.display_text import printable
     from ..settings import Settings
 
     engine = Settings.load(settings_file, database=database).archive().engine
-    which = _which(reasons, topics, since, offset, retried_too)
-    counts, filed = count_by_reason(engine, which), newest(engine, which, limit)
-    _say_if_none_fit(engine, which)
+    wanted = _letter_filter(reasons, topics, since, offset, retried_too)
+    counts = count_by_reason(engine, wanted)
+    filed = newest(engine, wanted, limit)
+    _say_if_none_fit(engine, wanted)
     total = sum(counts.values())
     if raw:
-        from ...feeds.hl7.mllp import SOURCE, framed
-
-        for letter, _ in reversed(filed):
-            value = letter.value or b""
-            sys.stdout.buffer.write(framed(value) if letter.topic == SOURCE else value)
+        _write_raw(filed)
         if total > limit:
             print(f"wrote the newest {limit:,} of {total:,}: raise --limit", file=sys.stderr)
     elif as_json:
-        letters = [
-            {name: value for name, value in letter._asdict().items() if name not in ("key", "value")}
-            | {"retried_at": retried_at}
-            for letter, retried_at in filed
-        ]
-        print(json.dumps({"total": total, "reasons": counts, "letters": letters}))
+        print(json.dumps({"total": total, "reasons": counts, "letters": _without_payloads(filed)}))
     else:
-        for letter, retried_at in reversed(filed):
-            when = f"{as_datetime(letter.failed_at):%Y-%m-%d %H:%M:%S}Z"
-            where = f"{letter.topic} {letter.partition}@{letter.source_offset}"
-            print(
-                printable(f"{when} {where} {letter.reason}: {letter.message}")
-                + " (retried)" * bool(retried_at)
-            )
+        _print_letters(filed)
         print(_tally(counts))
 
 
@@ -123,9 +148,12 @@ def retry(
     from ..settings import Settings
 
     settings = Settings.load(settings_file, broker=broker, database=database)
-    archive, which = settings.archive(), replace(_which(reasons, topics, since, offset), until=wall_clock())
-    _say_if_none_fit(archive.engine, which)
-    sent = asyncio.run(retry_letters(settings.cluster(), archive, which, wall_clock()))
-    left = sum(count_by_reason(archive.engine, which).values())
-    summary = f"sent {sent:,} again" + f"; {left:,} hold no record for an input topic" * bool(left)
+    archive = settings.archive()
+    wanted = replace(_letter_filter(reasons, topics, since, offset), until=wall_clock())
+    _say_if_none_fit(archive.engine, wanted)
+    sent = asyncio.run(retry_letters(settings.cluster(), archive, wanted, wall_clock()))
+    left = sum(count_by_reason(archive.engine, wanted).values())
+    summary = f"sent {sent:,} again"
+    if left:
+        summary += f"; {left:,} hold no record for an input topic"
     print(json.dumps({"retried": sent, "not_retriable": left}) if as_json else summary)

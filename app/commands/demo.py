@@ -35,10 +35,12 @@ def demo(
 
     pace = parse_speed(speed)
     folder = folder or Path(tempfile.mkdtemp(prefix="periop-demo-"))
-    show = Demo(operations, seed, pace, folder, port if board else None)
+    demonstration = Demo(
+        operations=operations, seed=seed, speed=pace, folder=folder, port=port if board else None
+    )
     logging.basicConfig(level=logging.ERROR)
 
     async def until_done() -> None:
-        await show.run(Console(), stop_on_signals())
+        await demonstration.run(Console(), stop_on_signals())
 
     uvloop.run(until_done())

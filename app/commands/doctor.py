@@ -35,5 +35,7 @@ def doctor(
         print(json.dumps({"faults": faults, "findings": [finding._asdict() for finding in findings]}))
     else:
         for check, level, detail, fix in findings:
-            print(f"{level:8}{check:13}{detail}" + (f"\n{'':16}fix: {fix}" if fix else ""))
-    raise Exit(bool(faults))
+            print(f"{level:8}{check:13}{detail}")
+            if fix:
+                print(f"{'':16}fix: {fix}")
+    raise Exit(1 if faults else 0)

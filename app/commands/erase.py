@@ -33,15 +33,18 @@ def erase(
     from ...streams.operating.maintenance import erasure_of
     from ..settings import Settings
 
-    if not (patient or operation) or not all(name.strip() for name in (*(patient or ()), *(operation or ()))):
+    patient_ids = patient or []
+    operation_ids = operation or []
+    ids = patient_ids + operation_ids
+    if not ids or not all(name.strip() for name in ids):
         raise BadParameter("give --patient or --operation, with an id")
     settings = Settings.load(settings_file, broker=broker, database=database)
-    removal = erasure_of(
-        settings.archive(), patient or (), operation or (), settings.key() if patient else b""
-    )
+    archive = settings.archive()
+    key = settings.key() if patient_ids else b""
+    removal = erasure_of(archive, patient_ids, operation_ids, key)
     for line in _listing(removal):
         echo(line, err=as_json)
-    _carry_out(removal, settings, yes, dry_run, as_json)
+    _carry_out(removal, settings, yes=yes, dry_run=dry_run, as_json=as_json)
 
 
 @app.command()
@@ -64,11 +67,12 @@ def prune(
     from ...streams.operating.maintenance import pruning_of
     from ..settings import Settings
 
-    settings, now = Settings.load(settings_file, broker=broker, database=database), wall_clock()
-    removal = pruning_of(
-        settings.archive(), now - keep_days * DAY if keep_days else None, now - keep_dead_letter_days * DAY
-    )
-    _carry_out(removal, settings, yes, dry_run, as_json)
+    settings = Settings.load(settings_file, broker=broker, database=database)
+    now = wall_clock()
+    operations_before = now - keep_days * DAY if keep_days else None
+    letters_before = now - keep_dead_letter_days * DAY
+    removal = pruning_of(settings.archive(), operations_before, letters_before)
+    _carry_out(removal, settings, yes=yes, dry_run=dry_run, as_json=as_json)
 
 
 def _listing(removal: "Removal") -> Iterator[str]:
@@ -86,7 +90,8 @@ def _listing(removal: "Removal") -> Iterator[str]:
         yield printable(f"keeping {operation_id}, {SPARED_BECAUSE}")
 
 
-def _carry_out(removal: "Removal", settings: "Settings", yes: bool, dry_run: bool, as_json: bool) -> None:
+def _carry_out(removal: "Removal", settings: "Settings", *, yes: bool, dry_run: bool, as_json: bool) -> None:
+    """Ask, remove, and report what went. A dry run only reports."""
     import asyncio
 
     from ...streams.kafka.wall_clock import wall_clock

@@ -60,37 +60,35 @@ def evaluate(
     from ..settings import Settings, read_toml
     from .flags.training_data import read_config
 
-    selection = since, until, theatres, procedures, operation_ids
-    out = out or (None if as_json else Path("report.html"))
-    if table and (budget or any(selection)):
+    if out is None and not as_json:
+        out = Path("report.html")
+    selected = any((since, until, theatres, procedures, operation_ids))
+    if table and (budget or selected):
         raise BadParameter("a table has no alerts or theatres: drop --budget and the selection")
     if config and not table:
         raise BadParameter("--config describes a table: name it with --table")
     layout = read_config(config).table
     if config and not layout:
         raise BadParameter(f"{config} has no [table] to say what the columns mean")
-    if out and out.suffix.lower() not in (".html", ".htm"):
-        raise BadParameter("--out names the HTML page, such as report.html: its JSON is written beside it")
-    others = filter(None, (table, config, policy, out, out and out.with_suffix(".json")))
-    if scores and scores.resolve() in map(Path.resolve, others):
-        raise BadParameter(f"{scores} is already in use here: name another file for --scores")
-    for file in filter(None, (out, scores)):
-        file.parent.mkdir(parents=True, exist_ok=True)
+    _prepare_outputs(out, scores, inputs=[table, config, policy])
 
-    settings, field = Settings.load(settings_file, database=database), contenders(model)
+    settings = Settings.load(settings_file, database=database)
+    compared = contenders(model)
     options = Options(Budget.parse(budget) if budget else None, min_cell, draws)
-    rules = read_toml(policy, AlertPolicy) if policy else AlertPolicy()
+    alert_policy = read_toml(policy, AlertPolicy) if policy else AlertPolicy()
     if table:
         key = settings.key() if settings.pseudonym_key else None
-        sample = table_sample(table, field, rules, layout, key)
+        sample = table_sample(table, compared, alert_policy, layout, key)
     else:
-        source = ReplaySource(settings.database_url(), [contender.bundle for contender in field])
-        rows = select(source.archive, *selection)
+        source = ReplaySource(settings.database_url(), [contender.bundle for contender in compared])
+        rows = select(source.archive, since, until, theatres, procedures, operation_ids)
         if options.budget:
             options.budget.check(rows)
         with progress_bar("scoring", len(rows)) as progress:
-            engine = settings.engine_settings()
-            sample = archive_sample(source, rows, field, engine, rules, processes, progress)
+            engine_settings = settings.engine_settings()
+            sample = archive_sample(
+                source, rows, compared, engine_settings, alert_policy, processes, progress
+            )
 
     report = judge(sample, options)
     if scores:
@@ -104,3 +102,16 @@ def evaluate(
         print(report.json().decode(), end="")
     else:
         print(*wording.summary(report, sample), f"wrote {out}, and its figures as JSON beside it", sep="\n")
+
+
+def _prepare_outputs(out: Path | None, scores: Path | None, inputs: list[Path | None]) -> None:
+    """Make the folders for the page and the scores. The scores may not overwrite any other file in use."""
+    if out and out.suffix.lower() not in (".html", ".htm"):
+        raise BadParameter("--out names the HTML page, such as report.html: its JSON is written beside it")
+    in_use = [file for file in inputs if file]
+    if out:
+        in_use += [out, out.with_suffix(".json")]
+    if scores and scores.resolve() in map(Path.resolve, in_use):
+        raise BadParameter(f"{scores} is already in use here: name another file for --scores")
+    for file in filter(None, (out, scores)):
+        file.parent.mkdir(parents=True, exist_ok=True)

@@ -13,6 +13,8 @@ app = Typer()
 
 
 class ExportFormat(StrEnum):
+    """The kinds of file that an export's tables can be written as."""
+
     PARQUET = "parquet"
     CSV = "csv"
     AVRO = "avro"

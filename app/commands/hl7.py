@@ -39,7 +39,8 @@ def parse(files: Files, timezone: Timezone = None, site_file: SiteFile = None) -
     from ..display.dry_run import dry_run
 
     texts = ((file.name, file.read()) for file in files)
-    if dry_run(texts, _site(site_file, timezone), wall_clock(), sys.stdout, sys.stderr):
+    refused = dry_run(texts, _site(site_file, timezone), wall_clock(), out=sys.stdout, err=sys.stderr)
+    if refused:
         raise Exit(1)
 
 
@@ -75,13 +76,13 @@ def listen(
     from ..settings import Settings
 
     log_as_json()
-    listening = listener.ListenerSettings(
-        host,
-        port,
-        listener.networks(allow or []),
-        server_tls(tls_cert, tls_key, tls_client_ca),
-        max_connections,
-        max_frame_bytes,
+    listener_settings = listener.ListenerSettings(
+        host=host,
+        port=port,
+        allow=listener.networks(allow or []),
+        tls=server_tls(tls_cert, tls_key, tls_client_ca),
+        max_connections=max_connections,
+        max_frame_bytes=max_frame_bytes,
         kafka_timeout_s=kafka_timeout,
         accept_test_data=accept_test_data,
     )
@@ -89,7 +90,7 @@ def listen(
     site = _site(site_file, timezone)
 
     async def serve() -> None:
-        await listener.listen(cluster, site, listening, metrics_port, stop_on_signals())
+        await listener.listen(cluster, site, listener_settings, metrics_port, stop_on_signals())
 
     asyncio.run(serve())
 
@@ -104,17 +105,20 @@ def send(files: Files, host: Host = "127.0.0.1", port: Port = 2575, tls_ca: TlsC
     from ..display.display_text import printable
 
     async def send_all() -> bool:
-        accepted = True
+        all_accepted = True
         async with _sender(host, port, tls_ca) as sender:
             for file in files:
-                if not (messages := list(split_messages(file.read()))):
+                messages = list(split_messages(file.read()))
+                if not messages:
                     print(f"{file.name} holds no message")
-                    accepted = False
-                for n, (verdict, text) in enumerate(await sender.send(messages), 1):
-                    answer = f"{verdict.name.lower().replace('_', ' ')} {text}".strip()
-                    print(printable(f"{file.name}, message {n}: {answer}"))
-                    accepted &= verdict is AckCode.ACCEPTED
-        return accepted
+                    all_accepted = False
+                acks = await sender.send(messages)
+                for number, (code, text) in enumerate(acks, 1):
+                    answer = f"{code.name.lower().replace('_', ' ')} {text}".strip()
+                    print(printable(f"{file.name}, message {number}: {answer}"))
+                    if code is not AckCode.ACCEPTED:
+                        all_accepted = False
+        return all_accepted
 
     if not asyncio.run(send_all()):
         raise Exit(1)
@@ -144,21 +148,28 @@ def simulate(
     from ...streams.kafka.wall_clock import wall_clock
 
     suite = Suite(
-        operations, seed, theatres, DEFAULT_START, sample_period, None, late_share, correction_share
+        operations=operations,
+        seed=seed,
+        theatres=theatres,
+        start=DEFAULT_START,
+        sample_period_s=sample_period,
+        late_share=late_share,
+        correction_share=correction_share,
     )
     pace = parse_speed(speed)
     suite = suite.timed_for(pace, wall_clock())
 
-    async def speak() -> int:
+    async def send_suite() -> int:
         async with _sender(host, port, tls_ca) as sender:
             return await sender.speak(hospital_stream(suite, wall_clock()), pace, suite.start)
 
-    sent = asyncio.run(speak())
+    sent = asyncio.run(send_suite())
     summary = f"sent {sent:,} messages of {operations:,} simulated operations"
     print(json.dumps({"operations": operations, "messages": sent}) if as_json else summary)
 
 
 def _site(file: Path | None, timezone: str | None) -> "Site":
+    """How to read this hospital's messages: by its site file, or by the defaults if there is none."""
     from ...feeds.hl7.site import Site
     from ..settings import read_toml
 
@@ -166,6 +177,7 @@ def _site(file: Path | None, timezone: str | None) -> "Site":
 
 
 def _sender(host: str, port: int, tls_ca: Path | None) -> "AbstractAsyncContextManager[Sender]":
+    """A connection to a listener, over TLS if there is an authority to trust."""
     import ssl
 
     from ...feeds.hl7.sender import Sender

@@ -15,10 +15,12 @@ if TYPE_CHECKING:
 
 app = Typer()
 
-_SHOWN = 20
+_REJECTIONS_SHOWN = 20
 
 
 class ImportFormat(StrEnum):
+    """The kinds of source that can be imported. The command's help describes each."""
+
     CSV = "csv"
     VITAL = "vital"
     VITALDB = "vitaldb"
@@ -69,7 +71,8 @@ def import_(
         if publish:
             done = publish_recordings(_read(source, paths, mapping, intake), settings.cluster())
         else:
-            key, archive = settings.key(), settings.archive(create=True)
+            key = settings.key()
+            archive = settings.archive(create=True)
             if source is ImportFormat.EXPORT:
                 journals = (journal for path in paths for journal in read_export(path, key, intake.now))
                 done = archive_journals(journals, archive, key)
@@ -90,6 +93,7 @@ def import_(
 def _read(
     source: ImportFormat, paths: list[Path], mapping: Path | None, intake: "Intake"
 ) -> Iterable["Recording"]:
+    """The recordings in the files, by the format's importer. An export has journals, and is read apart."""
     from ...feeds.importers.hospital import Mapping, read_hospital
     from ...feeds.importers.physionet2012 import read_physionet2012
     from ...feeds.importers.vital import read_vital
@@ -107,13 +111,14 @@ def _read(
 
 
 def _print_rejections(intake: "Intake", listing: Path | None) -> None:
+    """Print the first few rejections, where to find the rest, and the importer's notes."""
     from ..display.display_text import printable
 
     if intake.rejected:
         print(f"{intake.rejected:,} values or rows rejected:")
-    for fault in intake.first_rejections[:_SHOWN]:
+    for fault in intake.first_rejections[:_REJECTIONS_SHOWN]:
         print(printable(f"  {fault}"))
-    if intake.rejected > _SHOWN:
+    if intake.rejected > _REJECTIONS_SHOWN:
         print(f"  all are in {listing}" if listing else "  and more: --rejected FILE lists them all")
     for note in intake.notes:
         print(printable(f"note: {note}"))

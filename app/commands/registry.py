@@ -26,11 +26,13 @@ def check(settings_file: SettingsFile = None, as_json: Json = False) -> None:
 
 
 def _registry(settings_file: SettingsFile) -> "Registry":
+    """The schema registry that the settings name. Raises `InvalidInput` if they name none."""
     from ...schemas.record import InvalidInput
     from ...schemas.registry import Registry
     from ..settings import Settings
 
-    if not isinstance(framing := Settings.load(settings_file).cluster().framing, Registry):
+    framing = Settings.load(settings_file).cluster().framing
+    if not isinstance(framing, Registry):
         raise InvalidInput(
             "bad-setting", "name the registry with PERIOP_REGISTRY__URL, or url under [registry]"
         )
@@ -38,4 +40,6 @@ def _registry(settings_file: SettingsFile) -> "Registry":
 
 
 def _show(ids: dict[str, int], as_json: bool) -> None:
-    print(json.dumps(ids) if as_json else "\n".join(f"{name}: schema {id_}" for name, id_ in ids.items()))
+    """Print each subject with the id of its schema."""
+    lines = (f"{subject}: schema {schema_id}" for subject, schema_id in ids.items())
+    print(json.dumps(ids) if as_json else "\n".join(lines))

@@ -77,7 +77,8 @@ def replay(
         from ...evaluation.replay.publish import replay_cluster, republish
         from ...feeds.stream import parse_speed
 
-        cluster, pace = replay_cluster(settings.cluster(), to_prefix), parse_speed(speed or "1")
+        cluster = replay_cluster(settings.cluster(), to_prefix)
+        pace = parse_speed(speed or "1")
         with progress_bar("publishing", len(ids)) as progress:
             sent = asyncio.run(republish(source.archive, rows, cluster, pace, progress))
         summary = f"published {sent.records:,} records of {sent.operations:,} operations to {sent.prefix}.*"
@@ -88,27 +89,29 @@ def replay(
         with progress_bar("verifying", len(ids)) as progress:
             verdict = compare(source, ids, processes, progress)
         print(json.dumps(verdict.figures()) if as_json else _verdict_text(verdict))
-        raise Exit(not verdict.verified)
+        raise Exit(0 if verdict.verified else 1)
 
-    rules = read_toml(policy, AlertPolicy) if policy else None
+    alert_policy = read_toml(policy, AlertPolicy) if policy else None
     identities = (bundle.identity for bundle in bundles)
-    setups = trial.side_by_side(identities, settings.engine_settings(), rules or AlertPolicy())
+    setups = trial.side_by_side(identities, settings.engine_settings(), alert_policy or AlertPolicy())
     if not setups:
         trial.require_recorded(source, ids)
     if out:
         out.parent.mkdir(parents=True, exist_ok=True)
     with progress_bar("replaying", len(ids)) as progress, out.open("wb") if out else nullcontext() as file:
-        tally = trial.replay(source, ids, setups, rules, file, processes, progress)
+        tally = trial.replay(source, ids, setups, alert_policy, file, processes, progress)
     print(json.dumps(tally.figures()) if as_json else _tally_text(tally))
 
 
 def _verdict_text(verdict: "Verdict") -> str:
+    """What --verify found, with the likely cause of any difference and what could not be compared."""
     lines = [
         f"{verdict.operations:,} operations replayed: "
         f"{verdict.compared:,} events compared, {verdict.mismatched:,} mismatched"
     ]
     if verdict.first:
-        lines[0] += f" ({', '.join(f'{count:,} {kind}' for kind, count in verdict.kinds.items())})"
+        by_kind = ", ".join(f"{count:,} {kind}" for kind, count in verdict.kinds.items())
+        lines[0] += f" ({by_kind})"
         lines.append(f"first difference: {verdict.first}")
         if verdict.other_revision:
             lines.append(
@@ -138,6 +141,7 @@ def _verdict_text(verdict: "Verdict") -> str:
 
 
 def _tally_text(tally: "Tally") -> str:
+    """What a replay gave, with a line for each bundle's scores and alerts."""
     lines = [f"{tally.operations:,} operations replayed, with {tally.monitor_alerts:,} silent-monitor alerts"]
     for bundle, counts in tally.bundles.items():
         lines.append(

@@ -11,6 +11,8 @@ app = Typer()
 
 
 class Role(StrEnum):
+    """The stages that a worker can run. The matcher runs with the sequencer."""
+
     sequencer = "sequencer"
     scorer = "scorer"
     sink = "sink"
@@ -56,6 +58,7 @@ def run(
     from ..settings import Settings
 
     settings = Settings.load(settings_file, broker=broker, database=database)
-    worker = worker_for(settings, set(role or Role), model or [], shadow or [], policy, max_open_operations)
+    roles = set(role or Role)
+    worker = worker_for(settings, roles, model or [], shadow or [], policy, max_open_operations)
     worker.accept_lost_state = accept_lost_state
     serve(worker, http)

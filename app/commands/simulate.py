@@ -52,12 +52,22 @@ def simulate(
     from ...streams.kafka.wall_clock import wall_clock
     from ..settings import Settings
 
-    settings, now = Settings.load(settings_file, broker=broker, database=database), wall_clock()
+    settings = Settings.load(settings_file, broker=broker, database=database)
+    now = wall_clock()
     begins = milliseconds(start) if start else DEFAULT_START
     if begins > now:
         raise BadParameter("it is in the future, so nothing would be sent until then", param_hint="--start")
-    shares = late_share, correction_share, dropout_share
-    suite = Suite(operations, seed, theatres, begins, sample_period, minutes, *shares)
+    suite = Suite(
+        operations=operations,
+        seed=seed,
+        theatres=theatres,
+        start=begins,
+        sample_period_s=sample_period,
+        minutes=minutes,
+        late_share=late_share,
+        correction_share=correction_share,
+        dropout_share=dropout_share,
+    )
     if database:
         key = settings.key()
         done = archive_recordings(suite.finished(now), settings.archive(create=True), "simulator", key, now)
@@ -69,5 +79,6 @@ def simulate(
     if start is None:
         suite = suite.timed_for(pace, now)
     stream = suite.stream(now, by_location=by_location)
-    sent = Published(operations, asyncio.run(publish(stream, settings.cluster(), pace, suite.start)))
+    records = asyncio.run(publish(stream, settings.cluster(), pace, suite.start))
+    sent = Published(operations, records)
     print(json.dumps(asdict(sent)) if as_json else sent.summary())

@@ -52,16 +52,18 @@ def nl_src(
 
     config = config_for(config_file, table)
     source = TrainingData(Settings.load(settings_file, database=database), table)
-    settings = read_settings(config.settings("gbdt"))
+    gbdt_settings = read_settings(config.settings("gbdt"))
     for mode in modes or ():
         if mode not in paper.MODES:
             raise BadParameter(f"--mode is one of {', '.join(paper.MODES)}")
     with task_bars() as progress:
         data, test = _cohorts(source, test_database, outcome, "gbdt", config, progress)
-        found = paper.study(data.cohort, settings, modes or (), test=test, seed=seed, progress=progress)
+        findings = paper.study(
+            data.cohort, gbdt_settings, modes or (), test=test, seed=seed, progress=progress
+        )
     if figures:
-        paper.draw(found.model, figures)
-    _print(found.tables, data, config, as_json)
+        paper.draw(findings.model, figures)
+    _print_tables(findings.tables, data, config, as_json)
 
 
 @app.command()
@@ -80,10 +82,8 @@ def doseformer(
     from ..display.progress import task_bars
     from ..settings import Settings
 
-    config, source = (
-        config_for(config_file, None),
-        TrainingData(Settings.load(settings_file, database=database)),
-    )
+    config = config_for(config_file, table=None)
+    source = TrainingData(Settings.load(settings_file, database=database))
     with task_bars() as progress:
         data, test = _cohorts(source, test_database, outcome, "doseformer", config, progress)
         tables = study(
@@ -94,7 +94,7 @@ def doseformer(
             progress=progress,
             figures=figures,
         )
-    _print(tables, data, config, as_json)
+    _print_tables(tables, data, config, as_json)
 
 
 def _cohorts(
@@ -105,6 +105,7 @@ def _cohorts(
     config: "TrainingConfig",
     progress: "Progress",
 ) -> "tuple[TrainingSet, Cohort | None]":
+    """The data to train on and, given a test archive, its operations on patients that the data lacks."""
     from pydantic import SecretStr
 
     from ...evaluation.training import check, unseen
@@ -113,13 +114,15 @@ def _cohorts(
     check(data, config)
     if test_database is None:
         return data, None
-    other = TrainingData(source.settings.model_copy(update={"database": SecretStr(test_database)}))
-    return data, unseen(other.load(outcome, method, config, progress, data.cohort.spec).cohort, data.cohort)
+    test_settings = source.settings.model_copy(update={"database": SecretStr(test_database)})
+    test_data = TrainingData(test_settings).load(outcome, method, config, progress, data.cohort.spec)
+    return data, unseen(test_data.cohort, data.cohort)
 
 
-def _print(
+def _print_tables(
     tables: "Sequence[StudyTable]", data: "TrainingSet", config: "TrainingConfig", as_json: bool
 ) -> None:
+    """Print a study's tables as Markdown or JSON, headed by the outcome and where the data came from."""
     origin = data.origin.stated(config.provenance, config.trained_on)
     about = {
         "outcome": data.cohort.outcome,

@@ -21,5 +21,6 @@ def create(
     from ...streams.kafka.admin import create_topics
     from ..settings import Settings
 
-    created = asyncio.run(create_topics(Settings.load(settings_file, broker=broker).cluster(), partitions))
+    cluster = Settings.load(settings_file, broker=broker).cluster()
+    created = asyncio.run(create_topics(cluster, partitions))
     print("\n".join(f"created {name}" for name in created) or "all topics exist")

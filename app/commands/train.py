@@ -44,46 +44,70 @@ def train(
     from ..display.progress import task_bars
     from ..settings import Settings
 
-    config, earlier = config_for(config_file, table), Bundle.read(start) if start else None
+    config = config_for(config_file, table)
+    earlier = Bundle.read(start) if start else None
     if earlier:
-        was = earlier.manifest
-        if (outcome or was.outcome, method or was.method) != (was.outcome, was.method):
-            raise BadParameter(f"{start} is a {was.method} bundle for {was.outcome}, and stays one")
-        outcome, method, config = was.outcome, was.method, config.continuing(was)
+        original = earlier.manifest
+        other_outcome = outcome and outcome != original.outcome
+        other_method = method and method != original.method
+        if other_outcome or other_method:
+            raise BadParameter(f"{start} is a {original.method} bundle for {original.outcome}, and stays one")
+        outcome = original.outcome
+        method = original.method
+        config = config.continuing(original)
     if outcome is None or method is None:
         raise BadParameter("give --outcome and --method, or --from")
     training.prepare_destination(out)
     source = TrainingData(
-        Settings.load(settings_file, database=database), table, since, until, theatres, procedures
+        settings=Settings.load(settings_file, database=database),
+        table=table,
+        since=since,
+        until=until,
+        theatres=theatres,
+        procedures=procedures,
     )
     with task_bars() as progress:
         data = source.load(outcome, method, config, progress, earlier.manifest.inputs if earlier else None)
         bundle = training.train(data, method, config, start=earlier, seed=seed, progress=progress)
     training.replace_bundle(out, bundle)
     manifest = bundle.manifest
-    about = {"bundle": str(out), "digest": bundle.digest, "outcome": outcome, "method": method}
-    about["provenance"] = manifest.provenance.lower()
-    report = about | {"threshold": manifest.threshold} | manifest.validation
+    report = {
+        "bundle": str(out),
+        "digest": bundle.digest,
+        "outcome": outcome,
+        "method": method,
+        "provenance": manifest.provenance.lower(),
+        "threshold": manifest.threshold,
+        **manifest.validation,
+    }
     print(json.dumps(report) if as_json else _summary(bundle, out, data.cohort.spec))
 
 
 def _summary(bundle: "Bundle", out: Path, offered: "InputSpec") -> str:
-    manifest, found = bundle.manifest, bundle.manifest.validation
+    """What the bundle was trained on, how it did in validation, and which offered facts it does not use."""
+    manifest = bundle.manifest
+    validation = manifest.validation
 
     def figure(name: str) -> str:
-        value, bounds = found.get(name), found["intervals"].get(name)
+        value = validation.get(name)
+        bounds = validation["intervals"].get(name)
         text = "undefined" if value is None else f"{value:.3g}"
-        return text + (f" (95% CI {bounds[0]:.3g} to {bounds[1]:.3g})" if bounds else "")
+        if bounds:
+            text += f" (95% CI {bounds[0]:.3g} to {bounds[1]:.3g})"
+        return text
 
     lines = [
         f"wrote {out}: {manifest.outcome} by {manifest.method}, digest {bundle.digest[:12]}",
         f"trained on {manifest.provenance.lower()} data: {manifest.trained_on}",
-        *(f"left out {count:,} operations: {why}" for why, count in found["left_out"].items() if count),
-        *(
-            f"took {count:,} implausible values of {column} as missing"
-            for column, count in manifest.parameters.get("implausible", {}).items()
-        ),
-        f"validation, {found['scheme']}: {found['operations']:,} operations, {found['events']:,} events",
+    ]
+    for why, count in validation["left_out"].items():
+        if count:
+            lines.append(f"left out {count:,} operations: {why}")
+    for column, count in manifest.parameters.get("implausible", {}).items():
+        lines.append(f"took {count:,} implausible values of {column} as missing")
+    lines += [
+        f"validation, {validation['scheme']}: "
+        f"{validation['operations']:,} operations, {validation['events']:,} events",
         f"  AUROC {figure('auroc')}",
         f"  AUPRC {figure('auprc')}",
         f"  Brier score {figure('brier')}",
@@ -92,8 +116,10 @@ def _summary(bundle: "Bundle", out: Path, offered: "InputSpec") -> str:
         f"  threshold {manifest.threshold:.3g}: sensitivity {figure('sensitivity')}, "
         f"specificity {figure('specificity')}",
     ]
-    if leading := list(manifest.parameters.get("importance", ()))[:5]:
+    leading = list(manifest.parameters.get("importance", ()))[:5]
+    if leading:
         lines.append(f"most important: {', '.join(leading)}")
-    if unused := [fact for fact in offered.facts if fact not in manifest.inputs.facts]:
+    unused = [fact for fact in offered.facts if fact not in manifest.inputs.facts]
+    if unused:
         lines.append(f"not used (empty, constant, or set aside by scheme or top): {', '.join(unused)}")
     return "\n".join(lines)

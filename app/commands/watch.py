@@ -12,6 +12,8 @@ app = Typer()
 
 
 class WatchFormat(StrEnum):
+    """How events are shown: in a live table, or a line each as periop's own JSON or as FHIR."""
+
     TABLE = "table"
     JSON = "json"
     FHIR = "fhir"
@@ -56,23 +58,29 @@ def watch(
 
     if group == "":
         raise BadParameter("it needs a name, or no place would be kept", param_hint="--group")
-    lines = as_json or from_start or group or limit
-    form = form or (WatchFormat.TABLE if sys.stdout.isatty() and not lines else WatchFormat.JSON)
+    wants_lines = as_json or from_start or group or limit
+    if form is None:
+        form = WatchFormat.TABLE if sys.stdout.isatty() and not wants_lines else WatchFormat.JSON
     subjects = [name.lower() for name in outcomes or ()]
-    if unknown := set(subjects) - {*OUTCOMES, MONITOR}:
+    unknown = set(subjects) - {*OUTCOMES, MONITOR}
+    if unknown:
         raise BadParameter(f"--outcome {min(unknown)} is none of {', '.join([*OUTCOMES, MONITOR])}")
-    if form is WatchFormat.TABLE and lines:
+    if form is WatchFormat.TABLE and wants_lines:
         raise BadParameter("--json, --from-start, --group and --limit are for lines, not for the table")
     if form is WatchFormat.FHIR and alerts:
         raise BadParameter("--format fhir gives scores, so --alerts would leave nothing")
 
     cluster = Settings.load(settings_file, broker=broker).cluster()
-    wanted = Filter(theatres or (), operation_ids or (), subjects, alerts, min_risk)
-    since = 0 if from_start and not group else None  # a new group begins there in any case
-    asyncio.run(
-        show_table(cluster, wanted)
-        if form is WatchFormat.TABLE
-        else print_lines(
-            cluster, wanted, fhir=form is WatchFormat.FHIR, group=group, since=since, limit=limit
-        )
+    wanted = Filter(
+        theatres=theatres or (),
+        operation_ids=operation_ids or (),
+        subjects=subjects,
+        alerts_only=alerts,
+        min_risk=min_risk,
     )
+    if form is WatchFormat.TABLE:
+        asyncio.run(show_table(cluster, wanted))
+    else:
+        fhir = form is WatchFormat.FHIR
+        since = 0 if from_start and not group else None  # a new group begins there in any case
+        asyncio.run(print_lines(cluster, wanted, fhir=fhir, group=group, since=since, limit=limit))

@@ -24,9 +24,12 @@ _BY_OPERATION = "The operation's id."
 
 
 class _Channel(NamedTuple):
+    """A topic that others may read or write."""
+
     action: str
-    """What periop does."""
+    """What periop does with it: send or receive."""
     kind: type[Record] | None
+    """None for dead letters, which hold the input's own bytes."""
     key: str
     description: str
 
@@ -50,17 +53,16 @@ _CHANNELS = {
 
 
 def document(cluster: Cluster) -> AsyncApiNode:
+    """The whole document for one installation, ready to be written as JSON."""
     protocol = "kafka-secure" if cluster.tls or cluster.login else "kafka"
-    channels, operations = {}, {}
-    for role, (action, kind, key, description) in _CHANNELS.items():
-        name = kind.__name__ if kind else DeadLetter.__name__
-        bindings = {"kafka": {"key": {"type": "string", "description": key}, "bindingVersion": "0.5.0"}}
-        channels[role] = {
-            "address": getattr(cluster.topics, role),
-            "description": description,
-            "messages": {name: {"name": name, **_message(kind), "bindings": bindings}},
+    channels = {}
+    operations = {}
+    for role, channel in _CHANNELS.items():
+        channels[role] = _channel(channel, topic=getattr(cluster.topics, role))
+        operations[f"{channel.action}_{role}"] = {
+            "action": channel.action,
+            "channel": {"$ref": f"#/channels/{role}"},
         }
-        operations[f"{action}_{role}"] = {"action": action, "channel": {"$ref": f"#/channels/{role}"}}
     kinds = dict.fromkeys(channel.kind for channel in _CHANNELS.values() if channel.kind)
     return {
         "asyncapi": "3.0.0",
@@ -77,25 +79,40 @@ def document(cluster: Cluster) -> AsyncApiNode:
         },
         "channels": channels,
         "operations": operations,
-        "components": {
-            "schemas": {
-                kind.__name__: {
-                    "schemaFormat": "application/vnd.apache.avro+json;version=1.9.0",
-                    "schema": json.loads(current_file(kind).read_text()),
-                }
-                for kind in kinds
-            }
-        },
+        "components": {"schemas": {kind.__name__: _schema(kind) for kind in kinds}},
+    }
+
+
+def _channel(channel: _Channel, topic: str) -> AsyncApiNode:
+    """A topic's entry under `channels`, with its one kind of message."""
+    name = (channel.kind or DeadLetter).__name__
+    bindings = {"kafka": {"key": {"type": "string", "description": channel.key}, "bindingVersion": "0.5.0"}}
+    return {
+        "address": topic,
+        "description": channel.description,
+        "messages": {name: {"name": name, **_message(channel.kind), "bindings": bindings}},
+    }
+
+
+def _schema(kind: type[Record]) -> AsyncApiNode:
+    """A record's current Avro contract, as an entry under `components`."""
+    return {
+        "schemaFormat": "application/vnd.apache.avro+json;version=1.9.0",
+        "schema": json.loads(current_file(kind).read_text()),
     }
 
 
 def _message(kind: type[Record] | None) -> AsyncApiNode:
+    """The title and payload of a message that holds this record or, for None, a dead letter."""
     if kind:
         return {
             "title": f"{kind.__name__}, version {CONTRACTS[kind]}",
             "payload": {"$ref": f"#/components/schemas/{kind.__name__}"},
         }
-    names = (name for name, _ in DeadLetter("", 0, 0, 0, "", "", None, None).headers())
+    blank = DeadLetter(
+        topic="", partition=0, source_offset=0, failed_at=0, reason="", message="", key=None, value=None
+    )
+    names = (name for name, _ in blank.headers())
     return {
         "title": "The input's bytes, with the cause in Kafka Connect's error headers",
         "contentType": "application/octet-stream",

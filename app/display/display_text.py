@@ -24,40 +24,49 @@ _REASONS = {
 
 
 def printable(text: str) -> str:
-    """A sender's text must reach the terminal as one line, with no control codes."""
-    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+    """The text with its control codes escaped, so that what a sender wrote reaches a terminal as one line."""
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
 def plain(symbol: str) -> str:
+    """A symbol as words: `OUT_OF_ROOM` gives "Out of room"."""
     return symbol.replace("_", " ").capitalize()
 
 
 def outcome(name: str) -> str:
+    """An outcome's title, or its bare name if this version of periop does not know it."""
     return OUTCOMES[name].title if name in OUTCOMES else name
 
 
 def outcome_order(name: str) -> int:
+    """The sort key that puts outcomes in the order of `OUTCOMES`, and unknown ones last."""
     return [*OUTCOMES, name].index(name)
 
 
 def phase(value: Phase) -> str:
+    """A phase as the board names it."""
     return "In recovery" if value is Phase.RECOVERY else plain(value)
 
 
 def reason(value: NoScore | None) -> str:
+    """Why an event has no probability, in words that can follow "No score"."""
     return _REASONS.get(value or NoScore.UNKNOWN, "reason unknown")
 
 
 def factor(name: str) -> str:
-    """An input's name, such as `lab:albumin` or `classes=thoracic`."""
+    """The label for a model's input, from a name such as `lab:albumin` or `classes=thoracic`."""
     fact, _, level = name.partition("=")
     kind, _, bare = fact.rpartition(":")
-    text = _FACTORS.get(bare) or plain(bare) + (" dose" if kind == "dose" else "")
+    text = _FACTORS.get(bare)
+    if text is None:
+        text = f"{plain(bare)} dose" if kind == "dose" else plain(bare)
     return f"{text}: {level.replace('_', ' ')}" if level else text
 
 
 def contribution(part: Contribution) -> str:
-    """What the model saw of a factor."""
+    """The value that the model saw for a factor, as yes or no where the factor is a flag."""
     if part.value is None:
         return "not known"
     yes_or_no = part.factor.startswith(("has:", "emergency")) or "=" in part.factor
@@ -65,7 +74,7 @@ def contribution(part: Contribution) -> str:
 
 
 def percent(probability: float) -> str:
-    """Never 0% or 100%: no model is that sure."""
+    """A probability as a percentage, with a decimal below 10%. Never 0% or 100%: no model is that sure."""
     if probability < 0.001:
         return "<0.1%"
     if probability > 0.99:
@@ -74,16 +83,22 @@ def percent(probability: float) -> str:
 
 
 def duration(ms: int) -> str:
-    for unit, name in ((DAY, "d"), (HOUR, "h"), (MINUTE, "min")):
-        if ms >= (unit if unit == MINUTE else 2 * unit):
-            return f"{ms // unit} {name}"
+    """A length of time in one unit, rounded down. Hours and days are used only from two up."""
+    if ms >= 2 * DAY:
+        return f"{ms // DAY} d"
+    if ms >= 2 * HOUR:
+        return f"{ms // HOUR} h"
+    if ms >= MINUTE:
+        return f"{ms // MINUTE} min"
     return f"{max(ms, 0) // SECOND} s"
 
 
 def alert(event: AlertEvent) -> str:
+    """An alert's subject and state, such as "Pain on waking: high risk"."""
     if event.state is AlertState.CLEARED:
         subject = "Monitor" if event.subject == MONITOR else outcome(event.subject)
         return f"{subject}: cleared, {plain(event.cause).lower()}"
     if event.cause is AlertCause.MONITOR_SILENT:
         return "Monitor silent"
-    return f"{outcome(event.subject)}: {'escalated' if event.state is AlertState.ESCALATED else 'high risk'}"
+    state = "escalated" if event.state is AlertState.ESCALATED else "high risk"
+    return f"{outcome(event.subject)}: {state}"

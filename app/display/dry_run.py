@@ -19,54 +19,77 @@ _TIMES = ("observed_at", "occurred_at", "recorded_at", "scheduled_at")
 
 
 def dry_run(files: Iterable[tuple[str, bytes]], site: Site, now: int, out: TextIO, err: TextIO) -> int:
-    """Returns how many messages or files the listener would have refused."""
-    refused = tests = 0
+    """Write the records that the files give to `out`, as JSON lines, and remarks on them to `err`.
+
+    Returns how many messages or files the listener would have refused.
+    """
+    refused = 0
+    test_messages = 0
     unmapped: dict[tuple[str, str], Unmapped] = {}
     for name, data in files:
-        for number, message in enumerate(list(split_messages(data)) or [b""], 1):
+        messages = list(split_messages(data)) or [b""]  # so that a file with no message is refused
+        for number, message in enumerate(messages, 1):
             place = f"{name}, message {number}"
             try:
                 conversion = convert(message, site, now)
-            except InvalidInput as why:
-                _remark(err, place, "skipped", Remark("the text", why.reason, why.message))
+            except InvalidInput as error:
+                _print_remark(err, place, "skipped", Remark("the text", error.reason, error.message))
                 refused += 1
                 continue
             records = conversion.records
-            out.writelines(json.dumps(_plain(record), ensure_ascii=False) + "\n" for record in records)
+            out.writelines(json.dumps(_as_json(record), ensure_ascii=False) + "\n" for record in records)
             for remark in conversion.skipped:
-                _remark(err, place, "skipped", remark)
+                _print_remark(err, place, "skipped", remark)
             for remark in conversion.cautions:
-                _remark(err, place, "check", remark)
-            tests += conversion.is_test
-            refused += bool(conversion.faults and not records)
+                _print_remark(err, place, "check", remark)
+            if conversion.is_test:
+                test_messages += 1
+            if conversion.faults and not records:
+                refused += 1
             unmapped |= {(entry.table, entry.code): entry for entry in conversion.unmapped}
-    if tests:
-        print(f"{tests} marked as test data (MSH-11), which needs listen --accept-test-data", file=err)
-    _suggest(err, list(unmapped.values()))
+    if test_messages:
+        print(
+            f"{test_messages} marked as test data (MSH-11), which needs listen --accept-test-data", file=err
+        )
+    _suggest_mappings(err, list(unmapped.values()))
     return refused
 
 
-def _plain(record: VitalsSample | HisEvent) -> dict[str, Any]:
-    def tidied(fields: dict[str, Any]) -> dict[str, Any]:
-        return {
-            name: _iso(value) if name in _TIMES else tidied(value) if isinstance(value, dict) else value
-            for name, value in fields.items()
-            if value not in (None, (), "UNKNOWN") and not (value == {} and fields is not whole)
-        }
+def _as_json(record: VitalsSample | HisEvent) -> dict[str, Any]:
+    """The record's type, and those of its fields that say something."""
+    return {"type": type(record).__name__} | _stated_fields(msgspec.to_builtins(record), nested=False)
 
-    whole = msgspec.to_builtins(record)
-    return {"type": type(record).__name__} | tidied(whole)
+
+def _stated_fields(fields: dict[str, Any], *, nested: bool) -> dict[str, Any]:
+    """The fields that are not empty or unknown, with their times in ISO 8601.
+
+    An empty table stays at the top level, where it may be an event's body and so says what kind it is.
+    """
+    stated: dict[str, Any] = {}
+    for name, value in fields.items():
+        if value in (None, (), "UNKNOWN") or (nested and value == {}):
+            continue
+        if name in _TIMES:
+            stated[name] = _iso(value)
+        elif isinstance(value, dict):
+            stated[name] = _stated_fields(value, nested=True)
+        else:
+            stated[name] = value
+    return stated
 
 
 def _iso(at: int) -> str:
-    return as_datetime(at).isoformat(timespec="milliseconds" if at % 1000 else "seconds")[:-6] + "Z"
+    """A time in UTC, with milliseconds only if it has any."""
+    timespec = "milliseconds" if at % 1000 else "seconds"
+    return as_datetime(at).isoformat(timespec=timespec).removesuffix("+00:00") + "Z"
 
 
-def _remark(err: TextIO, place: str, verb: str, remark: Remark) -> None:
+def _print_remark(err: TextIO, place: str, verb: str, remark: Remark) -> None:
     print(printable(f"{place}: {verb} {remark.where}: {remark.message} [{remark.reason}]"), file=err)
 
 
-def _suggest(err: TextIO, unmapped: list[Unmapped]) -> None:
+def _suggest_mappings(err: TextIO, unmapped: list[Unmapped]) -> None:
+    """Print the unmapped codes as TOML, ready to be pasted into the site file."""
     if unmapped:
         print(
             '\n# For the site file. Change "ignore" to what a code means, where a score needs it.', file=err

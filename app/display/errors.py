@@ -8,6 +8,7 @@ from ...storage.database import first_line, refuses_row
 
 
 def explain(error: BaseException) -> str | None:
+    """One line that tells the user what went wrong, or None if the fault is periop's own."""
     match error:
         case BaseExceptionGroup():
             return explain(error.exceptions[0])

@@ -9,7 +9,7 @@ from rich.progress import MofNCompleteColumn, Progress, TaskID
 
 @contextmanager
 def task_bars() -> Iterator[Callable[[str, int, int], None]]:
-    """Drawn on standard error, if that is a terminal. What it gives is a `cohort.Progress`."""
+    """Draw a bar for each task on standard error, if that is a terminal. It gives a `cohort.Progress`."""
     console = Console(stderr=True)
     tasks: dict[str, TaskID] = {}
     columns = *Progress.get_default_columns(), MofNCompleteColumn()
@@ -25,12 +25,13 @@ def task_bars() -> Iterator[Callable[[str, int, int], None]]:
 
 @contextmanager
 def progress_bar(title: str, total: int) -> Iterator[Callable[[int], None]]:
-    """One of `task_bars`. Call what it gives with how many more are done."""
+    """Draw a single bar, as `task_bars` does. Call what it gives with how many more are done."""
     done = 0
 
     def advance(more: int) -> None:
         nonlocal done
-        report(title, done := done + more, total)
+        done += more
+        report(title, done, total)
 
     with task_bars() as report:
         advance(0)

@@ -11,8 +11,17 @@ from ...schemas.record import InvalidInput, Record
 from ...schemas.vitals import VitalsSample
 from ...streams.kafka.cluster import Login, Tls, Topics
 
+_SUBJECT_PATTERNS = {
+    "topic": "{topic}-value",
+    "record": "periop.{record}",
+    "topic-record": "{topic}-periop.{record}",
+}
+"""By the registry's subject name strategy."""
+
 
 class _Credentials(BaseModel):
+    """The certificates and the login that Kafka and a schema registry can each be given."""
+
     model_config = ConfigDict(extra="forbid", hide_input_in_errors=True)
 
     ca_file: FilePath | None = None
@@ -23,7 +32,7 @@ class _Credentials(BaseModel):
     password: SecretStr | None = None
 
     @model_validator(mode="after")
-    def _whole(self) -> Self:
+    def _check_pairs(self) -> Self:
         if (self.username is None) != (self.password is None):
             raise ValueError("username and password go together")
         if (self.key_file or self.key_password) and not self.cert_file:
@@ -37,12 +46,14 @@ class _Credentials(BaseModel):
 
 
 class KafkaSettings(_Credentials):
+    """The `[kafka]` table: TLS and a SASL login for the brokers."""
+
     tls: bool | None = None
     """On if anything else here is set, so that no password goes out in the clear by oversight."""
     sasl: Literal["SCRAM-SHA-512", "SCRAM-SHA-256", "PLAIN"] = "SCRAM-SHA-512"
 
     @model_validator(mode="after")
-    def _consistent(self) -> Self:
+    def _check_consistent(self) -> Self:
         if "sasl" in self.model_fields_set and self.username is None:
             raise ValueError("sasl needs a username and a password")
         if self.tls is False and (self.ca_file or self.cert_file):
@@ -50,20 +61,27 @@ class KafkaSettings(_Credentials):
         return self
 
     def transport(self) -> Tls | None:
-        return self._tls() if (self.model_fields_set if self.tls is None else self.tls) else None
+        """The TLS to connect with, or None for plain text."""
+        encrypted = bool(self.model_fields_set) if self.tls is None else self.tls
+        return self._tls() if encrypted else None
 
     def login(self) -> Login | None:
-        return Login(self.sasl, self.username, _revealed(self.password) or "") if self.username else None
+        """The SASL login, or None if no user is named."""
+        if not self.username:
+            return None
+        return Login(self.sasl, self.username, _revealed(self.password) or "")
 
 
 class RegistrySettings(_Credentials):
+    """The `[registry]` table: a Confluent schema registry, which is used only if `url` is set."""
+
     url: str | None = None
     token: SecretStr | None = None
     auto_register: bool = False
     subjects: Literal["topic", "record", "topic-record"] = "topic"
 
     @model_validator(mode="after")
-    def _reachable(self) -> Self:
+    def _check_url(self) -> Self:
         if self.url is None and self.model_fields_set:
             raise ValueError("url is missing")
         if self.url and "@" in self.url:
@@ -71,6 +89,7 @@ class RegistrySettings(_Credentials):
         return self
 
     def framing(self, topics: Topics) -> wire.Framing:
+        """How a message names its schema: by the registry's id, or else by Avro's single-object header."""
         if not self.url:
             return wire.SINGLE_OBJECT
         from ...schemas.registry import Registry
@@ -81,11 +100,10 @@ class RegistrySettings(_Credentials):
             RiskEvent: [topics.pain_risk, topics.surgical_risk],
             AlertEvent: [topics.alerts],
         }
-        pattern = {"topic": "{0}-value", "record": "periop.{1}", "topic-record": "{0}-periop.{1}"}[
-            self.subjects
-        ]
+        pattern = _SUBJECT_PATTERNS[self.subjects]
         subjects = {
-            kind: [pattern.format(t, kind.__name__) for t in names] for kind, names in written.items()
+            kind: [pattern.format(topic=topic, record=kind.__name__) for topic in names]
+            for kind, names in written.items()
         }
         try:
             return Registry(self._client_options(), subjects, auto_register=self.auto_register)
@@ -93,6 +111,7 @@ class RegistrySettings(_Credentials):
             raise InvalidInput("bad-setting", f"[registry]: {error}") from None
 
     def _client_options(self) -> dict[str, Any]:
+        """The settings that were given, under the names that Confluent's registry client has for them."""
         tls = self._tls()
         options = {
             "url": self.url,
@@ -107,8 +126,8 @@ class RegistrySettings(_Credentials):
             given |= {
                 "bearer.auth.credentials.source": "STATIC_TOKEN",
                 "bearer.auth.logical.cluster": "periop",
+                "bearer.auth.token": self.token.get_secret_value(),
             }
-            given["bearer.auth.token"] = self.token.get_secret_value()
         return given
 
 

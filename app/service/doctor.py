@@ -25,7 +25,7 @@ from ..display.errors import explain
 from ..settings import Settings, read_toml
 
 OLDEST_POSTGRESQL = 13
-PATIENCE_S = 30.0
+KAFKA_TIMEOUT_S = 30.0
 
 _WHEN_SOUND = {
     "topics": "all are there",
@@ -33,21 +33,27 @@ _WHEN_SOUND = {
     "retention": "state is compacted, and the rest is kept long enough",
     "replication": "as safe as the number of brokers allows",
 }
+"""What each check of the topics reports when it finds nothing amiss."""
 
 
 class Examination:
+    """Runs every check as it is constructed, and holds the `findings`. One that fails stops no other."""
+
     def __init__(self, settings: Settings, bundles: Sequence[str], policy: Path | None) -> None:
         self.findings: list[Finding] = []
-        self._settings, self._key = settings, None
+        self._settings = settings
+        self._key: bytes | None = None
         self._present: Pins = {}
+        """What a worker would pin if it started now, as far as the checks have learnt it."""
         with self._checking("key"):
             self._key = settings.key()
             self._present = key_pin(self._key)
             self._ok("key", "a pseudonym key is set")
         with self._checking("settings"):
-            settings.engine_settings(), settings.matching_settings()
+            settings.engine_settings()
+            settings.matching_settings()
         with self._checking("broker", "check that Kafka is up, and that --broker and the login are right"):
-            asyncio.run(asyncio.wait_for(self._kafka(settings.cluster()), PATIENCE_S))
+            asyncio.run(asyncio.wait_for(self._kafka(settings.cluster()), KAFKA_TIMEOUT_S))
         with self._checking("registry"):
             self._registry()
         with self._checking("database", "check that it is up, and that --database is right"):
@@ -58,12 +64,14 @@ class Examination:
 
     @contextmanager
     def _checking(self, check: str, fix: str = "") -> Iterator[None]:
+        """Record an error in the block as a fault of this check, unless the fault is periop's own."""
         try:
             yield
         except InvalidInput as fault:  # its message ends with the fix
             self.findings.append(Finding(check, "fault", fault.message))
         except Exception as error:
-            if (message := explain(error)) is None:
+            message = explain(error)
+            if message is None:
                 raise
             self.findings.append(Finding(check, "fault", message, fix))
 
@@ -71,6 +79,7 @@ class Examination:
         self.findings.append(Finding(check, "ok", detail))
 
     async def _kafka(self, cluster: Cluster) -> None:
+        """Check that the brokers answer, then their topics, and the pins if every topic is there."""
         async with reader(cluster) as consumer:
             layout = await retry_transient(lambda: layout_of(consumer, astuple(cluster.topics)))
         self._ok("broker", f"{layout.brokers} at {cluster.broker}")
@@ -83,23 +92,22 @@ class Examination:
         if len(layout.topics) == len(astuple(cluster.topics)):
             with self._checking("pins"):
                 pinned = await check_pins(cluster, self._present)
-                self._ok(
-                    "pins",
-                    "the key and the journal are those of the stored state"
-                    if pinned
-                    else "no worker has run yet",
-                )
+                if pinned:
+                    self._ok("pins", "the key and the journal are those of the stored state")
+                else:
+                    self._ok("pins", "no worker has run yet")
 
     def _registry(self) -> None:
-        framing = self._settings.registry.model_copy(update={"auto_register": False}).framing(
-            self._settings.cluster().topics
-        )
+        """Check that the schema registry, if one is named, has periop's schemas. None is registered."""
+        read_only = self._settings.registry.model_copy(update={"auto_register": False})
+        framing = read_only.framing(self._settings.cluster().topics)
         if isinstance(framing, Registry):
             self._ok("registry", f"{framing.url} has periop's schemas for {len(framing.check())} subjects")
         else:
             self._ok("registry", "none is named: messages use Avro's single-object encoding")
 
     def _database(self) -> None:
+        """Check the database's version and settings, and that the archive's pins agree with the rest."""
         engine = connect(self._settings.database_url())
         with engine.connect() as connection:
             major, minor = (connection.dialect.server_version_info or (0, 0))[:2]
@@ -120,6 +128,7 @@ class Examination:
             refuse_changes(pinned_in(engine), self._present, "the archive")
 
     def _bundles(self, paths: Sequence[str]) -> list[Identity]:
+        """Check that each bundle loads and has an outcome to itself. Returns those that pass."""
         if not paths:
             self.findings.append(Finding("bundles", "warning", "none was checked", "name them with --model"))
         outcomes: dict[str, Identity] = {}
@@ -140,6 +149,7 @@ class Examination:
         return list(outcomes.values())
 
     def _policy(self, policy: AlertPolicy, identities: Sequence[Identity]) -> None:
+        """Report the levels at which the policy would alert for each bundle."""
         for identity in identities:
             levels = policy.levels(identity.outcome, identity.threshold)
             detail = (
@@ -175,3 +185,4 @@ _DATABASE_TRAPS: tuple[tuple[str, Level, str, str], ...] = (
         "create the database with ENCODING 'UTF8'",
     ),
 )
+"""Each is a condition in PostgreSQL's SQL, how grave it is when true, the harm that it does, and the fix."""

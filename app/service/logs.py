@@ -13,35 +13,43 @@ from datetime import UTC, datetime
 from aiokafka.errors import KafkaError
 
 QUIET_S = 30.0
-"""During an outage each Kafka client would repeat itself ten times a second."""
+"""The least time between repeats of a library's line. In an outage each Kafka client logs ten a second."""
 
 _HOOKS = "periop.streams.kafka.hooks"  # Faust logs under the names of our subclasses
 
 
 def _ours(record: logging.LogRecord) -> bool:
+    """Whether periop wrote the line, and not a library."""
     return record.name.startswith("periop") and not record.name.startswith(_HOOKS)
 
 
 def frames(error: BaseException) -> list[str]:
-    lines = [f"{f.filename}:{f.lineno} in {f.name}" for f in traceback.extract_tb(error.__traceback__)]
+    """The lines of a traceback that is safe to log: the frames and the type of the error and its causes."""
+    stack = traceback.extract_tb(error.__traceback__)
+    lines = [f"{frame.filename}:{frame.lineno} in {frame.name}" for frame in stack]
     lines.append(f"raised {_safe(error)}")
-    for cause in getattr(error, "exceptions", None) or filter(None, [error.__cause__]):
+    causes = getattr(error, "exceptions", None) or filter(None, [error.__cause__])
+    for cause in causes:
         lines += ["because of", *frames(cause)]
     return lines
 
 
 def _safe(value: object) -> object:
+    """A number or a Kafka error as it is. Anything else could be a patient's, and gives only its type."""
     return value if isinstance(value, int | float | KafkaError) else type(value).__name__
 
 
 class JsonLines(logging.Formatter):
+    """Formats a log record as one line of JSON, without anything that could quote a patient's record."""
+
     def format(self, record: logging.LogRecord) -> str:
         if _ours(record) or record.name.startswith("aiokafka"):
             message = record.getMessage()
         else:
-            message = str(record.msg).partition("\n")[0]
+            message = str(record.msg)
             if isinstance(record.args, tuple) and record.args:
-                message = (str(record.msg) % tuple(map(_safe, record.args))).partition("\n")[0]
+                message %= tuple(map(_safe, record.args))
+            message = message.partition("\n")[0]
         line: dict[str, object] = {
             "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
             "level": record.levelname.lower(),
@@ -54,11 +62,14 @@ class JsonLines(logging.Formatter):
 
 
 class _Unrepeated(logging.Filter):
+    """Lets each of a library's logging calls through once in `QUIET_S`. periop's own always pass."""
+
     def __init__(self) -> None:
         self._said_at_s: dict[tuple[str, int], float] = {}
 
     def filter(self, record: logging.LogRecord) -> bool:
-        line, now_s = (record.pathname, record.lineno), time.monotonic()
+        line = (record.pathname, record.lineno)
+        now_s = time.monotonic()
         if not _ours(record) and now_s < self._said_at_s.get(line, -QUIET_S) + QUIET_S:
             return False
         self._said_at_s[line] = now_s
@@ -66,6 +77,7 @@ class _Unrepeated(logging.Filter):
 
 
 def log_as_json() -> None:
+    """Send the process's log to standard error as JSON lines: periop's from INFO up, others' from WARNING."""
     handler = logging.StreamHandler()
     handler.setFormatter(JsonLines())
     handler.addFilter(_Unrepeated())

@@ -17,7 +17,10 @@ DEFAULT_ADDRESS = "127.0.0.1", 9464
 
 @asynccontextmanager
 async def serve_probes(health: Health, address: str | None) -> AsyncIterator[None]:
-    """With no address, a second worker on the host takes any free port, and says which."""
+    """Serve /live, /ready and /metrics until the block ends.
+
+    With no address, a second worker on the host takes any free port, and says which.
+    """
     exposition = make_aiohttp_handler()
 
     async def live(_: web.Request) -> web.Response:
@@ -38,20 +41,22 @@ async def serve_probes(health: Health, address: str | None) -> AsyncIterator[Non
     runner = web.AppRunner(application, access_log=None, shutdown_timeout=1)
     await runner.setup()
     try:
-        host, port = _parsed(address) if address else DEFAULT_ADDRESS
+        host, port = _parse_address(address) if address else DEFAULT_ADDRESS
         try:
             await web.TCPSite(runner, host, port).start()
         except OSError:
             if address:
                 raise
             await web.TCPSite(runner, host, 0).start()
-        log.info("probes and metrics are at http://%s:%d", *runner.addresses[-1][:2])
+        bound_host, bound_port = runner.addresses[-1][:2]
+        log.info("probes and metrics are at http://%s:%d", bound_host, bound_port)
         yield
     finally:
         await runner.cleanup()
 
 
-def _parsed(address: str) -> tuple[str, int]:
+def _parse_address(address: str) -> tuple[str, int]:
+    """The host and port in `[HOST:]PORT`. With no host it is loopback."""
     host, _, port = address.rpartition(":")
     if not port.isdecimal() or int(port) > 65_535:
         raise InvalidInput("bad-setting", f"--http is {address!r}: give PORT or HOST:PORT")

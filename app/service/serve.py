@@ -45,6 +45,7 @@ def worker_for(
     policy: Path | None,
     max_open_operations: int | None = None,
 ) -> Worker:
+    """A worker for these roles, not yet running. Each role asks only for the settings that it needs."""
     worker = Worker(settings.cluster())
     if "scorer" in roles:
         if not models:
@@ -52,26 +53,31 @@ def worker_for(
                 "bad-setting", "name the bundles to score with: --model FOLDER or shipped:NAME"
             )
         worker.scoring = Scoring(
-            [Bundle.read(path) for path in models],
-            [Bundle.read(path) for path in shadows],
-            settings.engine_settings(),
-            read_toml(policy, AlertPolicy) if policy else AlertPolicy(),
-            max_open_operations or Scoring.max_open_operations,
+            models=[Bundle.read(path) for path in models],
+            shadows=[Bundle.read(path) for path in shadows],
+            settings=settings.engine_settings(),
+            policy=read_toml(policy, AlertPolicy) if policy else AlertPolicy(),
+            max_open_operations=max_open_operations or Scoring.max_open_operations,
         )
     if "sequencer" in roles:
-        worker.key, worker.matching = settings.key(), settings.matching_settings()
+        worker.key = settings.key()
+        worker.matching = settings.matching_settings()
     if "sink" in roles:
         worker.archive = Archive(connect(settings.database_url(), create=True))  # the sink migrates it
     return worker
 
 
 def serve(worker: Worker, http: str | None = None) -> None:
-    """Until SIGINT or SIGTERM. A failure is logged here, because a plain traceback could quote a patient."""
+    """Run the worker and its probes until SIGINT or SIGTERM.
+
+    A failure is logged here, because a plain traceback could quote a patient.
+    """
     log_as_json()
     try:
         uvloop.run(_until_signalled(worker, http))
     except Exception as error:
-        if message := explain(error):
+        message = explain(error)
+        if message:
             log.critical("%s", message)
         else:
             log.critical("stopped by a fault in periop; nothing was committed past it", exc_info=error)
@@ -79,9 +85,12 @@ def serve(worker: Worker, http: str | None = None) -> None:
 
 
 async def _until_signalled(worker: Worker, http: str | None) -> None:
-    stop, health = stop_on_signals(), Health(worker)
+    """Work until a signal comes, and then give the worker `STOP_WITHIN_S` to hand over."""
+    stop = stop_on_signals()
+    health = Health(worker)
     async with serve_probes(health, http):
-        working, stopping = asyncio.create_task(_work(worker, health, stop)), asyncio.create_task(stop.wait())
+        working = asyncio.create_task(_work(worker, health, stop))
+        stopping = asyncio.create_task(stop.wait())
         await asyncio.wait([working, stopping], return_when=asyncio.FIRST_COMPLETED)
         if stop.is_set():
             timer = threading.Timer(STOP_WITHIN_S, _give_up)
@@ -96,6 +105,7 @@ async def _until_signalled(worker: Worker, http: str | None) -> None:
 
 
 async def _work(worker: Worker, health: Health, stop: asyncio.Event) -> None:
+    """Check the setup and run the worker. Do both again after a transient error or a change of topics."""
     async with reader(worker.cluster):
         pass  # an address that has never answered is more likely mistyped than down, so this is not retried
     while not stop.is_set():
@@ -121,19 +131,22 @@ async def _check_setup(worker: Worker) -> ClusterLayout:
     async with reader(cluster) as consumer:
         layout = await layout_of(consumer, astuple(cluster.topics))
     findings = await inspect_topics(cluster, layout)
-    if faults := [f"{found.detail}: {found.fix}" for found in findings if found.level == "fault"]:
+    faults = [f"{finding.detail}: {finding.fix}" for finding in findings if finding.level == "fault"]
+    if faults:
         raise InvalidInput("bad-setup", "; ".join(faults))
-    for found in findings:
-        log.warning("%s: %s", found.detail, found.fix)
+    for finding in findings:
+        log.warning("%s: %s", finding.detail, finding.fix)
     present = present_pins(cluster, layout, worker.key)
     if worker.archive:
         # First, so that a wrong key is not pinned in Kafka. If the archive is away, the sink asks it later.
         with suppress(DBAPIError):
-            refuse_changes(await asyncio.to_thread(pinned_in, worker.archive.engine), present, "the archive")
+            pinned = await asyncio.to_thread(pinned_in, worker.archive.engine)
+            refuse_changes(pinned, present, "the archive")
     worker.pins = await pin(cluster, present)
     return layout
 
 
 def _give_up() -> None:
+    """End the process at once, from the timer's thread, whatever the event loop is doing."""
     log.error("could not hand over within %d s: the next owner will redo the rest", STOP_WITHIN_S)
     os._exit(1)

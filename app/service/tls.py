@@ -9,6 +9,10 @@ from ...schemas.record import InvalidInput
 def server_tls(
     certificate: Path | None, key: Path | None, client_ca: Path | None = None
 ) -> ssl.SSLContext | None:
+    """A server's TLS context, or None without a certificate.
+
+    With `client_ca`, every client must show a certificate from that authority.
+    """
     if certificate is None:
         if key or client_ca:
             raise InvalidInput("bad-setting", "--tls-key and --tls-client-ca need --tls-cert")

@@ -24,6 +24,8 @@ TlsKey = Annotated[Path | None, Option(exists=True, dir_okay=False, help="Its ke
 
 
 def time_option(meaning: str) -> Any:
+    """A flag that takes a date or time in ISO 8601. Its help begins with `meaning`."""
+
     def parse(text: str) -> datetime:
         try:
             return datetime.fromisoformat(text)
@@ -34,7 +36,7 @@ def time_option(meaning: str) -> Any:
 
 
 def milliseconds(at: datetime) -> int:
-    """Of what a `time_option` gives."""
+    """What a `time_option` gave, in milliseconds since the epoch. With no offset it is taken as UTC."""
     from ....schemas.record import instant
 
     return instant(at.replace(tzinfo=at.tzinfo or UTC))

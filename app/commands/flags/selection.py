@@ -26,29 +26,41 @@ def select(
     procedures: list[str] | None,
     operation_ids: list[str] | None,
 ) -> "list[OperationRow]":
-    """Finding none is an error, so that a mistyped filter cannot pass for a clean result."""
+    """The archived operations that the flags choose.
+
+    Finding none is an error, and so is an id, theatre or procedure that matches nothing, so that a mistyped
+    filter cannot pass for a clean result.
+    """
     from ....schemas.record import InvalidInput
     from ....storage.archive import Selection
 
-    start, end = (milliseconds(at) if at else None for at in (since, until))
-    selection = Selection(start, end, theatres or (), procedures or (), operation_ids or ())
+    selection = Selection(
+        since=milliseconds(since) if since else None,
+        until=milliseconds(until) if until else None,
+        locations=theatres or (),
+        procedures=procedures or (),
+        operation_ids=operation_ids or (),
+    )
     rows = archive.operations(selection)
-    if absent := set(operation_ids or ()) - {row.operation_id for row in rows}:
+    absent = set(selection.operation_ids) - {row.operation_id for row in rows}
+    if absent:
         raise InvalidInput("bad-setting", f"operation {min(absent)} is not among those selected or archived")
-    alone = {f"the theatre {name!r}": Selection(locations=[name]) for name in selection.locations}
-    alone |= {f"the procedure {name!r}": Selection(procedures=[name]) for name in selection.procedures}
-    for what, one in alone.items():
-        if not archive.operations(one):
+    each_alone = {f"the theatre {name!r}": Selection(locations=[name]) for name in selection.locations}
+    each_alone |= {f"the procedure {name!r}": Selection(procedures=[name]) for name in selection.procedures}
+    for what, alone in each_alone.items():
+        if not archive.operations(alone):
             raise InvalidInput("bad-setting", f"no operation in the archive has {what}")
     if not rows:
         raise InvalidInput("bad-setting", _why_none(archive.operations()))
     return rows
 
 
-def _why_none(held: "list[OperationRow]") -> str:
+def _why_none(archived: "list[OperationRow]") -> str:
+    """The message for an empty selection, which says what dates the archive does cover."""
     from ....schemas.record import as_datetime
 
-    if not held:
+    if not archived:
         return "the archive has no operations"
-    first, last = (f"{as_datetime(row.began_at):%Y-%m-%d}" for row in (held[0], held[-1]))
+    first = f"{as_datetime(archived[0].began_at):%Y-%m-%d}"
+    last = f"{as_datetime(archived[-1].began_at):%Y-%m-%d}"
     return f"no operation fits the selection: those in the archive began from {first} to {last}"

@@ -30,6 +30,7 @@ Seed = Annotated[int, Option(min=0, max=2**31 - 1, help="The same data and seed 
 
 
 def read_config(file: Path | None) -> "TrainingConfig":
+    """The training configuration in a TOML file, or the defaults if none is named."""
     from ....evaluation.training_config import TrainingConfig
     from ...settings import read_toml
 
@@ -37,7 +38,7 @@ def read_config(file: Path | None) -> "TrainingConfig":
 
 
 def config_for(file: Path | None, table: Path | None) -> "TrainingConfig":
-    """To learn from this table, or from the archive if there is none."""
+    """The configuration for learning from this table, or from the archive if there is none."""
     config = read_config(file)
     if config.needs_table and not table:
         raise BadParameter(f"{file} describes a table: name it with --table")
@@ -46,7 +47,7 @@ def config_for(file: Path | None, table: Path | None) -> "TrainingConfig":
 
 @dataclass(frozen=True)
 class TrainingData:
-    """A table, or else the settings' archive."""
+    """Where to learn from: a table, or else the chosen operations in the settings' archive."""
 
     settings: "Settings"
     table: Path | None = None
@@ -63,6 +64,7 @@ class TrainingData:
         progress: "Progress",
         spec: "InputSpec | None" = None,
     ) -> "TrainingSet":
+        """Read and label the data. With `spec`, the inputs are an existing bundle's, and not `config`'s."""
         from ....evaluation.table_set import table_set
         from ....evaluation.training_set import training_set
         from .selection import select
@@ -82,8 +84,15 @@ class TrainingData:
             progress("Reading the table", 1, 1)
             return data
         archive = settings.archive()
-        rows = select(archive, self.since, self.until, self.theatres, self.procedures, None)
-        engine = settings.engine_settings()
+        rows = select(archive, self.since, self.until, self.theatres, self.procedures, operation_ids=None)
+        engine_settings = settings.engine_settings()
         return training_set(
-            archive, outcome, method, config, spec=spec, rows=rows, settings=engine, progress=progress
+            archive,
+            outcome,
+            method,
+            config,
+            spec=spec,
+            rows=rows,
+            settings=engine_settings,
+            progress=progress,
         )
