@@ -36,7 +36,7 @@ _NO_SCHEMA = 40403
 _NOT_FOUND = (_NO_SUBJECT, _NO_VERSION, _NO_SCHEMA)
 
 
-class RegistryAway(InvalidInput):
+class RegistryUnavailable(InvalidInput):
     """The registry gave no usable answer. `learn` and `ready` wait this out, so it makes no dead letter."""
 
     def __init__(self, message: str) -> None:
@@ -176,7 +176,7 @@ class Registry:
         except SchemaRegistryError:
             why = f"the registry has no whole schema {schema_id}"
             self._refused[header] = _RefusedSchema(now_s, "unknown-schema", why)
-        except RegistryAway:
+        except RegistryUnavailable:
             raise
         except InvalidInput as fault:
             self._refused[header] = _RefusedSchema(now_s, fault.reason, fault.message)
@@ -218,7 +218,7 @@ class Registry:
         return texts
 
     def _ask(self, request: Callable[[], T], *expected_codes: int) -> T:
-        """Make one request of the registry, and raise `RegistryAway` if it fails.
+        """Make one request of the registry, and raise `RegistryUnavailable` if it fails.
 
         An error with one of the `expected_codes` says something about the request rather than the registry,
         and is raised as it is.
@@ -229,11 +229,12 @@ class Registry:
             if error.error_code in expected_codes or error.http_status_code in expected_codes:
                 raise
             hint = ": check its username, password or token" if error.http_status_code in (401, 403) else ""
-            raise RegistryAway(
+            raise RegistryUnavailable(
                 f"the registry at {self.url} answered {error.http_status_code}{hint}"
             ) from None
         except Exception as error:  # the client lets out its HTTP library's errors, and those of bad JSON
-            raise RegistryAway(f"the registry at {self.url} gave no answer: {error or type(error)}") from None
+            cause = str(error) or type(error).__name__
+            raise RegistryUnavailable(f"the registry at {self.url} gave no answer: {cause}") from None
 
     async def _retry_while_away(self, work: Callable[[], object]) -> None:
         """Run blocking work in a thread until the registry answers, and warn only once."""
@@ -242,7 +243,7 @@ class Registry:
             try:
                 await asyncio.to_thread(work)
                 return
-            except RegistryAway as away:
+            except RegistryUnavailable as away:
                 if not warned:
                     log.warning("%s; waiting for it", away)
                 warned = True

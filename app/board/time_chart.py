@@ -12,7 +12,7 @@ import numpy as np
 from ...schemas.his import Step
 from ...schemas.outcomes import OUTCOMES
 from ...schemas.outputs import AlertState
-from ...schemas.record import DAY, HOUR, MINUTE
+from ...schemas.record import DAY, HOUR, MINUTE, NEVER
 from ...schemas.timeline import Timeline
 from ...schemas.vitals import CHANNELS
 from ..display import display_text
@@ -164,7 +164,8 @@ class TimeChart:
 
         A moment that was scored again shows its newest score. So does waking, when it was charted late.
         """
-        horizon = Timeline.of(self._detail.events).horizon(OUTCOMES[risk.outcome].horizon.phase)
+        outcome = OUTCOMES.get(risk.outcome)  # a later periop may have scored one that this lacks
+        horizon = Timeline.of(self._detail.events).horizon(outcome.horizon.phase) if outcome else NEVER
         newest = {min(score.event_time, horizon): score.probability for score in risk.scores}
         readings = sorted(newest.items())
         before_axis = sum(at <= self._time.low for at, _ in readings)

@@ -43,10 +43,9 @@ def read_observations(conversion: Conversion) -> None:
     for group in _groups(conversion.message.segments):
         try:
             subject = ObxSubject(conversion.patient(group.patient), None, group.order, group.specimen)
+            read_rows(conversion, group.rows, subject, group.visit)
         except InvalidInput as why:
             conversion.skip("PID", why)
-        else:
-            read_rows(conversion, group.rows, subject, group.visit)
 
 
 def _groups(segments: list[Segment]) -> Iterator[_OrderGroup]:

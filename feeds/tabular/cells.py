@@ -43,8 +43,8 @@ def name_key(name: str) -> str:
 
 def number_readings(cell: str) -> dict[DecimalMark, float]:
     """What the cell means under each decimal mark that makes it a number."""
-    if not cell.isascii() and set(cell) & set("²³¹"):
-        return {}  # normalising would turn the power into one more digit
+    if not cell.isascii() and any(character.isdigit() and not character.isdecimal() for character in cell):
+        return {}  # normalising would turn a raised or lowered figure into one more digit
     cell = unicodedata.normalize("NFKC", cell)
     cell = cell.replace("\N{MINUS SIGN}", "-").replace("\N{RIGHT SINGLE QUOTATION MARK}", "'")
     readings: dict[DecimalMark, float] = {}

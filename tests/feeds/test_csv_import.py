@@ -117,7 +117,7 @@ def test_long_vitals_equal_wide_ones(site):
         ("labs.csv", "004417,2024-05-29 10:12:00,,Hb,129,g/dL", "haemoglobin 1290 is outside"),
         ("labs.csv", "004417,2024-05-29 10:12:00,,Hb,<5,g/dL", "'<5' is not a number"),
         ("labs.csv", "4417,2024-05-29 10:12:00,,Hb,12,g/dL", "patient '4417' is not among the cases"),
-        ("labs.csv", "004417,2023-05-29 10:12:00,,Hb,12,g/dL", "no operation within 90 days"),
+        ("labs.csv", "004417,2023-05-29 10:12:00,,Hb,12,g/dL", "no operation within 30 days"),
         ("labs.csv", "004417,,,Hb,12,g/dL", "has no time"),
         ("labs.csv", ",2024-05-29 10:12:00,,Hb,12,g/dL", "has no patient_id"),
         ("vitals.csv", "T-1001,2042-06-14 08:10:00,76,,,,", "in the future"),

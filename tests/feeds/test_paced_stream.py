@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from periop.feeds.simulator import Suite
-from periop.feeds.stream import Timed, merged, paced, parse_speed, publish_recordings
+from periop.feeds.stream import TimedRecord, merged, paced, parse_speed, publish_recordings
 from periop.schemas.record import InvalidInput
 from periop.schemas.vitals import VitalsSample
 from periop.streams.kafka.admin import reader
@@ -44,7 +44,7 @@ def test_samples_can_name_where_the_patient_really_was():
 def test_nothing_is_sent_before_it_is_due_or_has_happened(speed, origin_ago):
     began = wall_clock()
     origin = began - origin_ago
-    stream = [Timed(origin + after, VitalsSample(origin + after)) for after in (0, 1_000, 2_000)]
+    stream = [TimedRecord(origin + after, VitalsSample(origin + after)) for after in (0, 1_000, 2_000)]
 
     async def play():
         return [(at, wall_clock()) async for batch in paced(stream, speed) for at, _ in batch]

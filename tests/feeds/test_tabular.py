@@ -84,6 +84,8 @@ def test_every_kind_of_file(read, tmp_path):
         (column("inf"), "not a number"),
         (column("1e999"), "not a number"),
         (column("10²"), "not a number"),
+        (column("10⁹"), "not a number"),
+        (column("2₂"), "not a number"),
     ],
 )
 def test_what_cannot_be_read_is_named(read, content, message):

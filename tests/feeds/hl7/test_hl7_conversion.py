@@ -120,6 +120,12 @@ def test_a_gateway_may_send_several_patients_in_one_message():
     ]  # fmt: skip
 
 
+def test_one_patients_bad_bed_costs_the_next_patient_nothing():
+    conversion = read(oru(heart_rate(61), "PID|||P2", "OBR|1", heart_rate(62), bed="PV1||I|" + "x" * 300))
+    assert [(sample.patient_id, sample.heart_rate) for sample in conversion.samples] == [("P2", 62)]
+    assert reasons(conversion) == ["bad-text"]
+
+
 @pytest.mark.parametrize(
     ("bed", "site", "expected"),
     [

@@ -9,13 +9,14 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from periop.feeds.hl7.simulated_messages import Speaker, hospital_stream
+from periop.feeds.hl7.simulated_messages import MessageWriter, hospital_stream
 from periop.feeds.simulator import Suite
 from periop.models.bundle import Bundle
 from periop.schemas import internal, wire
 from periop.schemas.checks import checked
 from periop.schemas.journal import JournalEntry
 from periop.schemas.outputs import RiskEvent
+from periop.schemas.patients import Ownership
 from periop.schemas.record import HOUR
 from periop.schemas.timeline import Timeline, standing
 from periop.streams.engine import Engine
@@ -34,11 +35,11 @@ BUNDLES = ("shipped:pain", "shipped:death-30d")
 
 
 def test_every_simulated_fact_survives_being_spoken():
-    suite, speaker, now = replace(DAY, operations=40, sample_period_s=60), Speaker(), wall_clock()
+    suite, writer, now = replace(DAY, operations=40, sample_period_s=60), MessageWriter(), wall_clock()
     heard = defaultdict(list)
     for _, record in hospital_stream(suite, now):
         if not hasattr(record, "observed_at"):
-            conversion = read(speaker.message(record))
+            conversion = read(writer.message(record))
             assert conversion.skipped == conversion.cautions == []
             heard[record.patient_id] += conversion.events.values()
 
@@ -50,7 +51,14 @@ def test_every_simulated_fact_survives_being_spoken():
             name: dict(zip(times, np.round(values, 9), strict=True))
             for name, (times, values) in chart.series.items()
         }
-        return Timeline.of(events), {name: v for name, v in chart.facts.items() if name not in totals}, totals
+        timeline = Timeline.of(events)
+        course = timeline.phase, timeline.location, timeline.reached_at, timeline.in_room_at
+        return (
+            course,
+            Ownership.of(events).patient(),
+            {name: v for name, v in chart.facts.items() if name not in totals},
+            totals,
+        )
 
     for operation in suite:
         assert chart(heard[operation.patient_id]) == chart(operation.recording.events)

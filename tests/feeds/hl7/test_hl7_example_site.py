@@ -4,7 +4,7 @@ import tomllib
 from pathlib import Path
 
 from periop.feeds.hl7.convert import convert
-from periop.feeds.hl7.simulated_messages import Speaker, hospital_stream
+from periop.feeds.hl7.simulated_messages import MessageWriter, hospital_stream
 from periop.feeds.hl7.site import Site
 from periop.feeds.simulator import Suite
 
@@ -12,7 +12,7 @@ SITE = Path(__file__).parents[3] / "examples" / "site.toml"
 
 
 def test_the_example_site_takes_the_simulators_messages():
-    site, speaker = Site(tomllib.loads(SITE.read_text())), Speaker()
+    site, speaker = Site(tomllib.loads(SITE.read_text())), MessageWriter()
     suite = Suite(2, sample_period_s=60)
     stream = hospital_stream(suite, suite.ends_at())
     conversions = [convert(speaker.message(record), site, at) for at, record in stream]
