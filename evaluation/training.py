@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from ..models.bundle import Bundle
-from ..models.cohort import Cohort, HeldOut, Progress, quietly
+from ..models.cohort import Cohort, HeldOut, Progress, no_progress
 from ..models.manifest import Manifest
 from ..models.methods import METHODS, MethodName
 from ..models.metrics import figures, intervals
@@ -35,7 +35,7 @@ def train(
     *,
     start: Bundle | None = None,
     seed: int = 0,
-    progress: Progress = quietly,
+    progress: Progress = no_progress,
 ) -> Bundle:
     """Check the data, fit and validate a model, and wrap it as a bundle.
 

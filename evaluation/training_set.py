@@ -8,7 +8,7 @@ from zlib import crc32
 
 import numpy as np
 
-from ..models.cohort import Case, Cohort, Progress, quietly
+from ..models.cohort import Case, Cohort, Progress, no_progress
 from ..models.inputs import Floats, Inputs, InputSpec
 from ..models.methods import METHODS, MethodName
 from ..models.model import Identity, Prediction
@@ -99,7 +99,7 @@ def training_set(
     spec: InputSpec | None = None,
     rows: Sequence[OperationRow] | None = None,
     settings: EngineSettings | None = None,
-    progress: Progress = quietly,
+    progress: Progress = no_progress,
 ) -> TrainingSet:
     """Label the archive's operations, or only `rows`, and replay them into a cohort.
 

@@ -25,7 +25,7 @@ from .recording import Recording
 BATCH_RECORDS = 2_000
 
 
-class Timed(NamedTuple):
+class TimedRecord(NamedTuple):
     """A sample or a HIS event, with the time at which its sender would send it."""
 
     known_at: int
@@ -52,7 +52,7 @@ def first_known_at(recording: Recording) -> int:
 
 def merged(
     recordings: Iterable[Recording], *, until: int = NEVER, by_location: bool = False
-) -> Iterator[Timed]:
+) -> Iterator[TimedRecord]:
     """The events and samples of all the recordings as one stream, in the order that they became known.
 
     Give the recordings in order of `first_known_at`: only those under way are then held in memory.
@@ -61,16 +61,16 @@ def merged(
     milestones put the patient in, and its monitor, instead of the operation.
     """
     # At one instant facts come first, so that a patient is in the room before the monitor's first sample.
-    heap: list[tuple[int, bool, int, Timed, Iterator[Timed]]] = []
+    heap: list[tuple[int, bool, int, TimedRecord, Iterator[TimedRecord]]] = []
     serial = count()
 
-    def queue(source: Iterator[Timed]) -> None:
+    def queue(source: Iterator[TimedRecord]) -> None:
         item = next(source, None)
         if item and item.known_at <= until:
             is_sample = isinstance(item.record, VitalsSample)
             heapq.heappush(heap, (item.known_at, is_sample, next(serial), item, source))
 
-    def drain(before: int) -> Iterator[Timed]:
+    def drain(before: int) -> Iterator[TimedRecord]:
         while heap and heap[0][0] < before:
             *_, item, source = heapq.heappop(heap)
             yield item
@@ -79,9 +79,9 @@ def merged(
     for recording in recordings:
         yield from drain(first_known_at(recording))
         # Apart, so that follow-up weeks away does not keep the samples in memory.
-        queue(Timed(event.known_at, event) for event in recording.events)
+        queue(TimedRecord(event.known_at, event) for event in recording.events)
         samples = _located(recording) if by_location else recording.samples()
-        queue(Timed(sample.observed_at, sample) for sample in samples)
+        queue(TimedRecord(sample.observed_at, sample) for sample in samples)
     yield from drain(NEVER)
 
 
@@ -103,15 +103,15 @@ def _located(recording: Recording) -> Iterator[VitalsSample]:
 
 
 async def paced(
-    stream: Iterable[Timed], speed: float = inf, origin: int | None = None
-) -> AsyncIterator[list[Timed]]:
+    stream: Iterable[TimedRecord], speed: float = inf, origin: int | None = None
+) -> AsyncIterator[list[TimedRecord]]:
     """Batches, each when it is due and never before the wall clock has reached its records' own times.
 
     `origin` is the stream's time at the start, by default its first record's. Anything earlier is overdue.
     """
     began = wall_clock()
     now = began
-    batch: list[Timed] = []
+    batch: list[TimedRecord] = []
     for item in stream:
         if origin is None:
             origin = item.known_at
@@ -141,11 +141,11 @@ async def require_input_topics(cluster: Cluster) -> None:
 
 
 async def publish(
-    stream: Iterable[Timed],
+    stream: Iterable[TimedRecord],
     cluster: Cluster,
     speed: float = inf,
     origin: int | None = None,
-    on_sent: Callable[[list[Timed]], object] | None = None,
+    on_sent: Callable[[list[TimedRecord]], object] | None = None,
 ) -> int:
     """Send a stream to the input topics as `paced` times it. Returns how many records Kafka took."""
     sent = 0

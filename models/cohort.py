@@ -21,7 +21,7 @@ Progress = Callable[[str, int, int], None]
 """Told a task's name, the steps done and the steps in all."""
 
 
-def quietly(task: str, done: int, total: int) -> None:
+def no_progress(task: str, done: int, total: int) -> None:
     """Progress that nobody watches."""
 
 

@@ -89,7 +89,7 @@ def operations_before(connection: Connection, at: int) -> list[str]:
     return list(connection.scalars(select(column.operation_id).where(column.last_at < at)))
 
 
-def bar(connection: Connection, operation_ids: Collection[str], now: int) -> None:
+def mark_erased(connection: Connection, operation_ids: Collection[str], now: int) -> None:
     """Mark these operations as erased.
 
     From now on the sink stores nothing about them, though Kafka may deliver it again.

@@ -49,7 +49,7 @@ class DeadLetterFilter:
         return conditions
 
 
-class Filed(NamedTuple):
+class ArchivedDeadLetter(NamedTuple):
     """An archived dead letter, and when it was sent again if it has been."""
 
     letter: DeadLetter
@@ -64,13 +64,13 @@ def count_by_reason(engine: Engine, which: DeadLetterFilter) -> dict[str, int]:
         return {row[0]: row[1] for row in rows}
 
 
-def newest(engine: Engine, which: DeadLetterFilter, limit: int) -> list[Filed]:
+def newest(engine: Engine, which: DeadLetterFilter, limit: int) -> list[ArchivedDeadLetter]:
     """Up to `limit` of the selected dead letters, the latest to fail first."""
     query = select(tables.dead_letters, _RETRY.retried_at).select_from(_JOINED).where(*which.conditions())
     query = query.order_by(_LETTER.failed_at.desc(), _LETTER.source_offset.desc()).limit(limit)
     with engine.connect() as connection:
         rows = connection.execute(query)
-        return [Filed(DeadLetter(*letter), retried_at) for *letter, retried_at in rows]
+        return [ArchivedDeadLetter(DeadLetter(*letter), retried_at) for *letter, retried_at in rows]
 
 
 def resendable(

@@ -15,7 +15,7 @@ _operation = tables.operations.c
 _journal = tables.journal.c
 
 
-class Head(NamedTuple):
+class JournalHead(NamedTuple):
     """An operation, and how far its journal has come."""
 
     operation_id: str
@@ -27,9 +27,9 @@ class Head(NamedTuple):
     """That of its newest journal entry, or -1 if it has none."""
 
 
-def heads(archive: Archive, *, since: int | None = None, ids: Collection[str] = ()) -> list[Head]:
+def heads(archive: Archive, *, since: int | None = None, ids: Collection[str] = ()) -> list[JournalHead]:
     """The operations with data from `since` on, and those named."""
-    found: list[Head] = []
+    found: list[JournalHead] = []
     if since is not None:
         found += _read_heads(archive, _select_heads().where(_operation.last_at >= since))
     others = set(ids) - {head.operation_id for head in found}
@@ -38,7 +38,7 @@ def heads(archive: Archive, *, since: int | None = None, ids: Collection[str] = 
     return found
 
 
-def latest(archive: Archive, count: int, before: Head | None = None) -> list[Head]:
+def latest(archive: Archive, count: int, before: JournalHead | None = None) -> list[JournalHead]:
     """A page of operations, those with the newest data first. `before` is the last of the previous page."""
     query = _select_heads().order_by(_operation.last_at.desc(), _operation.operation_id.desc()).limit(count)
     if before:
@@ -77,6 +77,6 @@ def _select_heads() -> Select[Any]:
     )
 
 
-def _read_heads(archive: Archive, query: Select[Any]) -> list[Head]:
+def _read_heads(archive: Archive, query: Select[Any]) -> list[JournalHead]:
     with archive.engine.connect() as connection:
         return [Head._make(row) for row in connection.execute(query)]

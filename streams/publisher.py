@@ -19,7 +19,7 @@ from .kafka.cluster import Cluster
 
 MAX_RECORD_BYTES = 16 * 2**20
 MESSAGES_PER_TURN = 5_000
-FEW = 16
+MAX_SENT_SINGLY = 16
 """Up to this many messages for one partition are sent singly, and more as batches."""
 
 _cached_murmur2 = lru_cache(maxsize=2**16)(murmur2)  # aiokafka's is pure Python
@@ -101,7 +101,7 @@ class Publisher:
 
         Many messages are cheaper as batches of their own. A few share one with other callers'.
         """
-        if partition is None or len(group) <= FEW:
+        if partition is None or len(group) <= MAX_SENT_SINGLY:
             return await self._send_singly(topic, partition, group)
         return await self._send_batches(topic, partition, group)
 

@@ -23,7 +23,7 @@ from .publisher import MAX_RECORD_BYTES, Message, Publisher
 from .stages.admission import MAX_OPEN_OPERATIONS
 from .stages.clock import keep_time
 from .stages.graph import GraphFollower, GraphVersion
-from .stages.matcher import Matching
+from .stages.matcher import MatcherStage
 from .stages.scorer import Scorer
 from .stages.sequencer import Sequencer
 from .stages.sink import Sink
@@ -109,7 +109,7 @@ class Worker:
         start(version.follow())
         await version.known.wait()
         sequencer = Sequencer(cluster=cluster, publisher=publisher, graph=version, key=key, now=self.now)
-        matcher = Matching(cluster, publisher, self.matching, self.now)
+        matcher = MatcherStage(cluster, publisher, self.matching, self.now)
         self.agents.append(Agent(cluster, sequencer, publisher))
         self.agents.append(Agent(cluster, matcher, publisher))
 

@@ -103,17 +103,17 @@ def test_a_kind_of_event_takes_three_files_and_its_contract(copy):
 
 def test_an_outcome_takes_one_file(copy):
     row = """Outcome(
-        name="even",
-        title="An even chart",
-        definition=lambda _: "An even number of events",
-        label=lambda history: len(history.own) % 2 == 0,
+        name="near-bay",
+        title="A near bay",
+        definition=lambda _: "Recovery in one of the first bays",
+        label=lambda history: history.timeline.location in ("PACU-1", "PACU-2", "PACU-3"),
         topic="surgical_risk",
         horizon=LEAVING_THEATRE,
         alerts=AT_ONCE,
     ),\n"""
     copy.insert("schemas/outcomes.py", row, before=")\nOUTCOMES")
-    assert copy.train_and_evaluate("even", "gbdt")["outcome"] == "even"
-    assert "An even number of events" in (copy.folder / "report.html").read_text()
+    assert copy.train_and_evaluate("near-bay", "gbdt")["outcome"] == "near-bay"
+    assert "Recovery in one of the first bays" in (copy.folder / "report.html").read_text()
 
 
 BASE_RATE = """

@@ -39,7 +39,7 @@ def published(archive: Archive, operation_ids: Sequence[str]) -> list[Event]:
 class _ArchivedOperation:
     """What has been read from the archive about one operation."""
 
-    head: recent.Head
+    head: recent.JournalHead
     events: tuple[HisEvent, ...] = ()
     timeline: Timeline = field(default_factory=Timeline)
     facts_offset: int = -1
@@ -79,7 +79,9 @@ class BoardFeed:
 
     async def _poll(self) -> None:
         """Read the archive once, and add what it says to the suite."""
-        alerting = [status.operation_id for status in self.suite.open_cases(self._now()) if status.alerts]
+        alerting = [
+            status.operation_id for status in self.suite.open_operations(self._now()) if status.alerts
+        ]
         self._archived, history = await asyncio.to_thread(self._read, alerting)
         for event in history:
             self.suite.update(event)
@@ -115,7 +117,9 @@ class BoardFeed:
         history = published(self._archive, still_open) if still_open else []
         return found, history
 
-    def _new_facts(self, heads: Sequence[recent.Head]) -> tuple[dict[str, list[HisEvent]], dict[str, int]]:
+    def _new_facts(
+        self, heads: Sequence[recent.JournalHead]
+    ) -> tuple[dict[str, list[HisEvent]], dict[str, int]]:
         """The HIS events archived since the last poll, and the offset of the newest, both by operation."""
         behind = {}
         for head in heads:

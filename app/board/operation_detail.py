@@ -32,7 +32,7 @@ class SimilarOperation(NamedTuple):
     """A neighbour that a score names, with what the archive knows of it."""
 
     neighbour: Neighbour
-    head: recent.Head | None
+    head: recent.JournalHead | None
     """None for one that is not in the archive."""
     had_outcome: bool | None
 
@@ -53,7 +53,7 @@ class OutcomeRisk(NamedTuple):
 class OperationDetail:
     """All that an operation's page shows."""
 
-    head: recent.Head
+    head: recent.JournalHead
     status: OperationStatus
     events: list[HisEvent]
     minutes: Times

@@ -55,7 +55,7 @@ class Pages:
         """The open operations. `?theatre=NAME` and `?alerts` narrow them."""
         only = request.query.getall("theatre", [])
         alerts_only = "alerts" in request.query
-        wall = Wall.of(self._feed.suite.open_cases(self._now()), self._feed.theatres, only, alerts_only)
+        wall = Wall.of(self._feed.suite.open_operations(self._now()), self._feed.theatres, only, alerts_only)
         return self._page("wall", wall=wall, alerts_only=alerts_only, only=only)
 
     async def operation(self, request: web.Request) -> web.Response:
@@ -70,7 +70,7 @@ class Pages:
     async def operations(self, request: web.Request) -> web.Response:
         """One page of the archive's operations, newest first. `?before=ID` gives those after that row."""
 
-        def read() -> list[recent.Head]:
+        def read() -> list[recent.JournalHead]:
             before = recent.heads(self._archive, ids=[_identifier(request, "before")])
             return recent.latest(self._archive, PAGE_SIZE + 1, before[0] if before else None)
 

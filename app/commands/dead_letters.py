@@ -12,7 +12,7 @@ from .flags.common import Broker, Database, Json, SettingsFile, milliseconds, ti
 if TYPE_CHECKING:
     from sqlalchemy import Engine
 
-    from ...storage.letters import DeadLetterFilter, Filed
+    from ...storage.letters import ArchivedDeadLetter, DeadLetterFilter
 
 app = Typer(
     name="dead-letters", help="Inputs that were refused. They hold raw patient data.", no_args_is_help=True
@@ -61,7 +61,7 @@ def _say_if_none_fit(engine: "Engine", wanted: "DeadLetterFilter") -> None:
         print(f"periop: none fits these flags, of {_tally(others)}", file=sys.stderr)
 
 
-def _write_raw(filed: "list[Filed]") -> None:
+def _write_raw(filed: "list[ArchivedDeadLetter]") -> None:
     """Write the refused bytes to standard output, oldest first. HL7 messages go in MLLP frames."""
     from ...feeds.hl7.mllp import SOURCE, framed
 
@@ -70,7 +70,7 @@ def _write_raw(filed: "list[Filed]") -> None:
         sys.stdout.buffer.write(framed(value) if letter.topic == SOURCE else value)
 
 
-def _without_payloads(filed: "list[Filed]") -> list[dict[str, object]]:
+def _without_payloads(filed: "list[ArchivedDeadLetter]") -> list[dict[str, object]]:
     """Each letter's fields for a JSON report, which leaves out the record's key and value."""
     letters = []
     for letter, retried_at in filed:
@@ -79,7 +79,7 @@ def _without_payloads(filed: "list[Filed]") -> list[dict[str, object]]:
     return letters
 
 
-def _print_letters(filed: "list[Filed]") -> None:
+def _print_letters(filed: "list[ArchivedDeadLetter]") -> None:
     """Print when, where and why each was refused, oldest first."""
     from ...schemas.record import as_datetime
     from ..display.display_text import printable

@@ -161,7 +161,7 @@ def simulate(
 
     async def send_suite() -> int:
         async with _sender(host, port, tls_ca) as sender:
-            return await sender.speak(hospital_stream(suite, wall_clock()), pace, suite.start)
+            return await sender.send_stream(hospital_stream(suite, wall_clock()), pace, suite.start)
 
     sent = asyncio.run(send_suite())
     summary = f"sent {sent:,} messages of {operations:,} simulated operations"

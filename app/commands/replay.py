@@ -12,7 +12,7 @@ from .flags.common import Broker, Database, Json, SettingsFile
 from .flags.selection import OperationIds, Procedures, Processes, Since, Theatres, Until, select
 
 if TYPE_CHECKING:
-    from ...evaluation.replay.trial import Tally
+    from ...evaluation.replay.trial import ReplayCounts
     from ...evaluation.replay.verify import Verdict
 
 app = Typer()
@@ -140,7 +140,7 @@ def _verdict_text(verdict: "Verdict") -> str:
     return "\n".join(lines)
 
 
-def _tally_text(tally: "Tally") -> str:
+def _tally_text(tally: "ReplayCounts") -> str:
     """What a replay gave, with a line for each bundle's scores and alerts."""
     lines = [f"{tally.operations:,} operations replayed, with {tally.monitor_alerts:,} silent-monitor alerts"]
     for bundle, counts in tally.bundles.items():

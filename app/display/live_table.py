@@ -44,7 +44,7 @@ class LiveTable:
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         with self._lock:
             now = self._now()
-            statuses = list(filter(self._shows, self._suite.open_cases(now)))
+            statuses = list(filter(self._shows, self._suite.open_operations(now)))
             statuses.sort(key=lambda status: (status.phase not in IN_THEATRE, status.phase is Phase.BOOKED))
             shown = _fitting(statuses, console.height - _FRAME_LINES) if console.is_terminal else statuses
             table = _table(shown, now)

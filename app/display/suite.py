@@ -203,7 +203,7 @@ class SuiteStatus:
         """Take in a score or an alert of any operation."""
         self.status_of(event.operation_id).update(event)
 
-    def open_cases(self, now: int) -> list[OperationStatus]:
+    def open_operations(self, now: int) -> list[OperationStatus]:
         """The operations that are not over, by location. This also forgets those long quiet."""
         for status in list(self.cases.values()):
             long_quiet = now - status.data_at > SHOWN_FOR

@@ -19,7 +19,7 @@ from rich.text import Text
 from sqlalchemy import URL
 
 from ...feeds.simulator import Suite
-from ...feeds.stream import Timed
+from ...feeds.stream import TimedRecord
 from ...models.bundle import Bundle
 from ...schemas.checks import MAX_CLOCK_LEAD
 from ...schemas.outcomes import topic_of
@@ -184,7 +184,7 @@ class Demo:
             await close_all()
             await wait_for_workers()
 
-    def _batch_number(self, ends_at: int, timed: Timed) -> int:
+    def _batch_number(self, ends_at: int, timed: TimedRecord) -> int:
         """Which batch a record is sent in. One holds about half a second's worth, or all of the follow-up."""
         span = min(max(self._speed * SECOND / 2, SECOND), MAX_CLOCK_LEAD - MINUTE)
         return int(timed.known_at // span) if timed.known_at <= ends_at else -1

@@ -20,7 +20,7 @@ COUNTS = ("scores", "without_score", "alerts", "operations_alerted")
 
 
 @dataclass
-class Tally:
+class ReplayCounts:
     """What a replay would have published: the monitor's alerts, and each bundle's `COUNTS`."""
 
     operations: int = 0
@@ -29,7 +29,7 @@ class Tally:
     monitor_alerts: int = 0
     bundles: dict[Identity, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
 
-    def add(self, other: "Tally") -> None:
+    def add(self, other: "ReplayCounts") -> None:
         self.operations += other.operations
         self.never_scored += other.never_scored
         self.monitor_alerts += other.monitor_alerts
@@ -84,13 +84,13 @@ def replay(
     out: BinaryIO | None = None,
     processes: int | None = None,
     progress: OnOperationsDone | None = None,
-) -> Tally:
+) -> ReplayCounts:
     """Run the operations through the engine under each of `setups`, and count what comes out.
 
     Without `setups`, each operation follows its recorded ones, with `policy` in place of theirs if given.
     `out` gets every risk event and alert as a line of JSON.
     """
-    total = Tally()
+    total = ReplayCounts()
     job = _Trial(source, setups, policy, keep_events=bool(out))
     for tally, lines in map_chunks(job, operation_ids, processes, progress):
         total.add(tally)
@@ -108,10 +108,10 @@ class _Trial:
     policy: AlertPolicy | None
     keep_events: bool
 
-    def __call__(self, operation_ids: Sequence[str]) -> tuple[Tally, bytes]:
+    def __call__(self, operation_ids: Sequence[str]) -> tuple[ReplayCounts, bytes]:
         """The chunk's counts, and its events as JSON lines if they are kept."""
         first, *others = self._lanes(operation_ids)
-        tally = Tally(operations=len(first), never_scored=len(operation_ids) - len(first))
+        tally = ReplayCounts(operations=len(first), never_scored=len(operation_ids) - len(first))
         events: list[dict[str, Any]] = []
         for operation_id, outputs in first.items():
             # Every lane hears the same silence, so the first speaks for the monitor.
@@ -152,7 +152,7 @@ class _Trial:
         journals = self.source.archive.journals(list(lineage_of))
         return [(journal, lineage_of[journal[0].entry.operation_id]) for journal in journals]
 
-    def _count(self, outputs: list[Output], tally: Tally) -> None:
+    def _count(self, outputs: list[Output], tally: ReplayCounts) -> None:
         """Add one operation's scores and raised alerts to the tally."""
         counts: dict[str, Counter[str]] = defaultdict(Counter)
         for event in outputs:

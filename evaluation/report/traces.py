@@ -13,7 +13,7 @@ from ...schemas.journal import Journalled
 from ...schemas.outputs import MONITOR, AlertEvent, AlertState, RiskEvent
 from ...schemas.record import MINUTE
 from ...streams.engine import Setup
-from ...streams.engine.entry_processor import Changed, Due
+from ...streams.engine.entry_processor import AlertCheck, Due
 from ..drift import input_values
 from ..replay.source import ReplaySource
 from .sweep import AlertStep, Swept, sweep, sweep_levels
@@ -75,7 +75,7 @@ class Tracing:
         steps: dict[str, list[AlertStep]] = defaultdict(list)
         last_inputs: dict[str, Inputs] = {}
         for planned in plan:
-            if isinstance(planned, Due | Changed):
+            if isinstance(planned, Due | AlertCheck):
                 now = planned.now
                 earlier = steps[now.operation_id]
                 clock = max(now.at, earlier[-1].clock) if earlier else now.at

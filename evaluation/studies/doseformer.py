@@ -12,9 +12,9 @@ from scipy.special import stdtr
 
 from ...models import metrics
 from ...models.bundle import Bundle
-from ...models.cohort import Cohort, Progress, Split, quietly
+from ...models.cohort import Cohort, Progress, Split, no_progress
 from ...models.doseformer import fit
-from ...models.doseformer.fitting import Scored, trained_members
+from ...models.doseformer.fitting import PrefixLogOdds, trained_members
 from ...models.doseformer.settings import DoseFormerSettings
 from ...models.gbdt.rows import TrainingRows
 from ...models.inputs import Floats
@@ -51,7 +51,7 @@ def study(
     *,
     test: Cohort | None = None,
     seed: int = 0,
-    progress: Progress = quietly,
+    progress: Progress = no_progress,
     figures: Path | None = None,
 ) -> list[StudyTable]:
     """Compare DoseFormer with its baselines and its ablations, in a table each.
@@ -123,9 +123,9 @@ def _network(
         held_out += scored[: len(left_out)]
         held_out_labels.append(train.labels[left_out])
         by_member.append(scored[len(left_out) :])
-    calibration, threshold = Scored(np.concatenate(held_out_labels), held_out).calibrated()
-    whole = Scored.mean(test.labels, by_member)
-    halves = Scored(test.labels, [own[: (len(own) + 1) // 2] for own in whole.log_odds])
+    calibration, threshold = PrefixLogOdds(np.concatenate(held_out_labels), held_out).calibrated()
+    whole = PrefixLogOdds.mean(test.labels, by_member)
+    halves = PrefixLogOdds(test.labels, [own[: (len(own) + 1) // 2] for own in whole.log_odds])
     return Tested(test.labels, calibration(*whole.last), threshold, calibration(*halves.last))
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from ...models import metrics
 from ...models.calibration import Calibration, sigmoid
-from ...models.cohort import Cohort, Progress, Split, quietly
+from ...models.cohort import Cohort, Progress, Split, no_progress
 from ...models.gbdt import training, trees
 from ...models.gbdt.features import Features
 from ...models.gbdt.rows import TrainingRows
@@ -35,7 +35,7 @@ class Findings(NamedTuple):
     """What the study gives: its tables, and a model for its figures."""
 
     tables: list[StudyTable]
-    model: training.Trained
+    model: training.TrainedTrees
     """The reduced model on all the data, whose trees can be drawn."""
 
 
@@ -46,7 +46,7 @@ def study(
     *,
     test: Cohort | None = None,
     seed: int = 0,
-    progress: Progress = quietly,
+    progress: Progress = no_progress,
 ) -> Findings:
     """Compare NL-SRC with its baselines under each training mode, and list what it learnt.
 
@@ -87,7 +87,7 @@ def study(
     return Findings(tables, reduced)
 
 
-def draw(model: training.Trained, folder: Path) -> None:
+def draw(model: training.TrainedTrees, folder: Path) -> None:
     """Write the paper's two figures to `folder`: importance, and one tree to show interactions."""
     from ...models.gbdt.figures import importance_chart, tree_chart
 

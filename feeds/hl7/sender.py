@@ -7,10 +7,10 @@ from contextlib import asynccontextmanager
 from typing import NamedTuple
 
 from ...schemas.record import InvalidInput
-from ..stream import Timed, paced
+from ..stream import TimedRecord, paced
 from .message import Hl7Message
 from .mllp import END, TEST_DATA, AckCode, framed
-from .simulated_messages import Speaker
+from .simulated_messages import MessageWriter
 
 ANSWER_TIMEOUT_S = 120
 RETRIES = 12
@@ -78,9 +78,9 @@ class Sender:
             )
         return Answer(verdict, text)
 
-    async def speak(self, stream: Iterable[Timed], speed: float, origin: int) -> int:
+    async def send_stream(self, stream: Iterable[TimedRecord], speed: float, origin: int) -> int:
         """Send simulated records as `paced` times them. Returns how many messages were accepted."""
-        speaker = Speaker()
+        speaker = MessageWriter()
         sent = 0
         async for batch in paced(stream, speed, origin):
             for answer in await self.send([speaker.message(record) for _, record in batch]):

@@ -14,7 +14,7 @@ from ...schemas.timeline import standing
 from ...schemas.vitals import CHANNELS, VitalsSample
 from ..recording import Recording
 from ..simulator import Suite
-from ..stream import Timed, merged
+from ..stream import TimedRecord, merged
 from .codes import LOINC, MDC, OWN_SYSTEM
 from .message import escape, segment_text
 from .times import time_text
@@ -43,7 +43,7 @@ class _OutgoingMessage(NamedTuple):
     segments: list[str]
 
 
-def hospital_stream(suite: Suite, now: int) -> Iterator[Timed]:
+def hospital_stream(suite: Suite, now: int) -> Iterator[TimedRecord]:
     """The suite's records as `Suite.stream` gives them, with samples by bed.
 
     Staff admit the patient on every other monitor, so samples from odd-numbered beds also name the patient.
@@ -65,10 +65,10 @@ def hospital_stream(suite: Suite, now: int) -> Iterator[Timed]:
                 latest = bisect_right(arrivals, at, key=lambda arrival: arrival[0]) - 1
                 _, patient_id = arrivals[latest]
                 record = replace(record, patient_id=patient_id)
-        yield Timed(at, record)
+        yield TimedRecord(at, record)
 
 
-class Speaker:
+class MessageWriter:
     """Writes records as messages, all marked as test data. Give them in the order that they became known."""
 
     def __init__(self) -> None:

@@ -11,7 +11,7 @@ import numpy as np
 
 from ...schemas.record import MINUTE, SECOND, InvalidInput, instant
 from ..recording import Recording
-from ..stream import Timed, merged
+from ..stream import TimedRecord, merged
 from .case import Procedure, Timetable, draw_case, draw_plan
 from .charting import MAX_DELAY, Clerk, Slot, before_the_operation, milestones
 from .monitors import draw_readings
@@ -112,7 +112,7 @@ class Suite:
         head_start = (self.ends_at() - self.start) * max(1 - 1 / speed, 0)
         return replace(self, start=(now - round(head_start)) // SECOND * SECOND)
 
-    def stream(self, now: int, *, by_location: bool = False) -> Iterator[Timed]:
+    def stream(self, now: int, *, by_location: bool = False) -> Iterator[TimedRecord]:
         """Everything, in the order that it became known, except follow-up that is still to come."""
         return merged(self.recordings(), until=max(now, self.ends_at()), by_location=by_location)
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from ...schemas.record import InvalidInput
 from ..calibration import Calibration
-from ..cohort import Cohort, Fitted, HeldOut, Indices, Progress, patient_folds, quietly
+from ..cohort import Cohort, Fitted, HeldOut, Indices, Progress, no_progress, patient_folds
 from ..inputs import Floats
 from ..manifest import BundleContents
 from ..metrics import best_threshold
@@ -30,14 +30,14 @@ FINE_TUNING_RATE = 0.3
 """The share of the bundle's learning rate that fine-tuning takes, unless the settings give a rate."""
 
 
-class Scored(NamedTuple):
+class PrefixLogOdds(NamedTuple):
     """Cases' log-odds at every prefix, from networks that were not trained on them."""
 
     labels: Floats
     log_odds: list[Floats]
 
     @classmethod
-    def mean(cls, labels: Floats, members: Sequence[list[Floats]]) -> "Scored":
+    def mean(cls, labels: Floats, members: Sequence[list[Floats]]) -> "PrefixLogOdds":
         """Average several members' log-odds for the same cases, as a bundle does."""
         return cls(labels, [np.mean(of_case, axis=0) for of_case in zip(*members, strict=True)])
 
@@ -48,9 +48,9 @@ class Scored(NamedTuple):
         stages = np.array([len(of_case) for of_case in self.log_odds])
         return log_odds, stages
 
-    def take(self, indices: Indices) -> "Scored":
+    def take(self, indices: Indices) -> "PrefixLogOdds":
         """The labels and log-odds of the cases at these indices."""
-        return Scored(self.labels[indices], [self.log_odds[index] for index in indices])
+        return PrefixLogOdds(self.labels[indices], [self.log_odds[index] for index in indices])
 
     def calibrated(self) -> tuple[Calibration, float]:
         """Fit a calibration to every prefix, and choose the threshold for last scores."""
@@ -64,7 +64,7 @@ class Scored(NamedTuple):
 
 
 def fit(
-    cohort: Cohort, settings: Mapping[str, Any], *, seed: int = 0, progress: Progress = quietly
+    cohort: Cohort, settings: Mapping[str, Any], *, seed: int = 0, progress: Progress = no_progress
 ) -> Fitted:
     """Train new networks as the `[doseformer]` table says, and calibrate them on the folds they left out."""
     return _trained(cohort, read_settings(settings), seed, progress)
@@ -76,7 +76,7 @@ def refit(
     settings: Mapping[str, Any],
     *,
     seed: int = 0,
-    progress: Progress = quietly,
+    progress: Progress = no_progress,
 ) -> Fitted:
     """Recalibrate a bundle on a site's cohort, or fine-tune it and make that cohort its graph."""
     model = DoseFormerModel(bundle)
@@ -91,7 +91,7 @@ def refit(
     if chosen.refit == "fine-tune":
         return _trained(cohort, chosen, seed, progress, model.members)
     scheme = f"recalibration, {CALIBRATION_FOLDS}-fold cross-validation by patient"
-    scored = Scored.mean(cohort.labels, [prefix_log_odds(member, cohort) for member in model.members])
+    scored = PrefixLogOdds.mean(cohort.labels, [prefix_log_odds(member, cohort) for member in model.members])
     every_case = np.arange(len(cohort))
     return _fitted(model.members, before, cohort, cases=every_case, scored=scored, scheme=scheme, seed=seed)
 
@@ -139,7 +139,7 @@ def _trained(
     scheme = (
         f"{len(members)} of {settings.folds} folds by patient, each scored by the network that left it out"
     )
-    scored = Scored(cohort.labels[cases], log_odds)
+    scored = PrefixLogOdds(cohort.labels[cases], log_odds)
     return _fitted(members, settings, cohort, cases=cases, scored=scored, scheme=scheme, seed=seed)
 
 
@@ -149,7 +149,7 @@ def _fitted(
     cohort: Cohort,
     *,
     cases: Indices,
-    scored: Scored,
+    scored: PrefixLogOdds,
     scheme: str,
     seed: int,
 ) -> Fitted:
@@ -170,7 +170,7 @@ def _fitted(
     )
 
 
-def _cross_calibrated(scored: Scored, patients: Sequence[str], seed: int) -> tuple[Floats, Floats]:
+def _cross_calibrated(scored: PrefixLogOdds, patients: Sequence[str], seed: int) -> tuple[Floats, Floats]:
     """Each case's last probability and its threshold, for the validation figures.
 
     Both come from a calibration that, like the network, never saw the patient.

@@ -14,7 +14,7 @@ from lightgbm import Booster
 
 from ...schemas.record import InvalidInput
 from ..calibration import Calibration
-from ..cohort import Cohort, Fitted, HeldOut, Progress, Split, cores, quietly
+from ..cohort import Cohort, Fitted, HeldOut, Progress, Split, cores, no_progress
 from ..inputs import Floats, InputSpec
 from ..manifest import BundleContents
 from ..metrics import best_threshold
@@ -31,7 +31,7 @@ MAX_THREADS = 8
 """The most fits that run side by side. Each holds its own copy of the rows."""
 
 
-class Trained(NamedTuple):
+class TrainedTrees(NamedTuple):
     """What one run of the procedure gives: trees, the inputs that they kept, calibration and threshold."""
 
     spec: InputSpec
@@ -49,7 +49,9 @@ class Trained(NamedTuple):
         return importance(self.booster, [column.source for column in rows.under(self.spec).columns])
 
 
-def fit(cohort: Cohort, settings: Mapping[str, Any], *, seed: int, progress: Progress = quietly) -> Fitted:
+def fit(
+    cohort: Cohort, settings: Mapping[str, Any], *, seed: int, progress: Progress = no_progress
+) -> Fitted:
     """Train trees on the whole cohort, and validate the procedure as the `[gbdt]` table says."""
     chosen = read_settings(settings)
     return _validated(cohort, chosen, lambda rows: train(rows, chosen, seed), seed, progress)
@@ -61,14 +63,14 @@ def refit(
     settings: Mapping[str, Any],
     *,
     seed: int,
-    progress: Progress = quietly,
+    progress: Progress = no_progress,
 ) -> Fitted:
     """Keep a bundle's trees and recalibrate them, or first add trees for what they miss at this site."""
     chosen = read_settings(settings)
     inherited = bundle.manifest.parameters
     parameters = {name: inherited.get(name, value) for name, value in PARAMETERS.items()} | chosen.parameters
 
-    def adapt(rows: TrainingRows) -> Trained:
+    def adapt(rows: TrainingRows) -> TrainedTrees:
         start = booster_of(bundle)
         if chosen.local_fit == "fine-tune":
             return finish(rows, parameters, chosen, seed, start)
@@ -77,7 +79,7 @@ def refit(
     return _validated(cohort, chosen, adapt, seed, progress)
 
 
-def train(rows: TrainingRows, settings: GbdtSettings, seed: int) -> Trained:
+def train(rows: TrainingRows, settings: GbdtSettings, seed: int) -> TrainedTrees:
     """Run the whole procedure once: prepare the rows, tune, fit, and keep the top factors if told to."""
     rows = rows.prepared(settings.scheme)
     if not rows.values.size:
@@ -87,7 +89,9 @@ def train(rows: TrainingRows, settings: GbdtSettings, seed: int) -> Trained:
     return trained if settings.top is None else reduced(trained, rows, settings.top, settings, seed)
 
 
-def reduced(full: Trained, rows: TrainingRows, top: int, settings: GbdtSettings, seed: int) -> Trained:
+def reduced(
+    full: TrainedTrees, rows: TrainingRows, top: int, settings: GbdtSettings, seed: int
+) -> TrainedTrees:
     """The same training on the most important factors, with the same parameters."""
     most_important = list(full.ranking(rows))[:top]
     return finish(rows.under(full.spec).only(most_important), full.parameters, settings, seed)
@@ -99,7 +103,7 @@ def finish(
     settings: GbdtSettings,
     seed: int,
     start: Booster | None = None,
-) -> Trained:
+) -> TrainedTrees:
     """Grow and calibrate trees with settled parameters. The inner folds say how many to grow."""
     inner = cross_fit(rows, parameters, settings, seed, start)
     # All the rows support somewhat more trees than an inner fold's share of them did.
@@ -108,11 +112,13 @@ def finish(
     return _calibrated(rows, booster, parameters, inner.log_odds)
 
 
-def _calibrated(rows: TrainingRows, booster: Booster, parameters: Parameters, held_out: Floats) -> Trained:
+def _calibrated(
+    rows: TrainingRows, booster: Booster, parameters: Parameters, held_out: Floats
+) -> TrainedTrees:
     """Give the trees a calibration and a threshold, both from the rows' held-out log-odds."""
     calibration = Calibration.fit(held_out, rows.labels, rows.stages, rows.weights)
     threshold = best_threshold(rows.labels[rows.last], calibration(held_out, rows.stages)[rows.last])
-    return Trained(
+    return TrainedTrees(
         spec=rows.spec, booster=booster, parameters=parameters, calibration=calibration, threshold=threshold
     )
 
@@ -145,7 +151,7 @@ def each(work: Callable[[T], R], items: Sequence[T], task: str, progress: Progre
 def _validated(
     cohort: Cohort,
     settings: GbdtSettings,
-    procedure: Callable[[TrainingRows], Trained],
+    procedure: Callable[[TrainingRows], TrainedTrees],
     seed: int,
     progress: Progress,
 ) -> Fitted:
@@ -169,7 +175,9 @@ def _validated(
     )
 
 
-def _held_out(scheme: str, folds: Sequence[Split], models: Sequence[Trained], ends: TrainingRows) -> HeldOut:
+def _held_out(
+    scheme: str, folds: Sequence[Split], models: Sequence[TrainedTrees], ends: TrainingRows
+) -> HeldOut:
     """The last scores of each fold's test cases, from the model that was trained without them."""
     cases = []
     probabilities = []

@@ -9,7 +9,7 @@ from ...schemas.journal import JournalEntry, Journalled
 from ...schemas.kinds import kind_of
 from ...schemas.outputs import GraphNode, Output, RiskEvent, event_id
 from ...schemas.record import InvalidInput
-from .entry_processor import Changed, Due, EntryProcessor, Planned
+from .entry_processor import AlertCheck, Due, EntryProcessor, Planned
 from .operation import Operation, Status
 from .policy import AlertPolicy, Levels
 from .settings import REVISION, EngineSettings, Setup
@@ -123,7 +123,7 @@ class Engine:
                     yield _graph_node(score, prediction.embedding, step.view.inputs.patient_id)
                 if not score.shadow:
                     yield from step.alerts.on_score(step.now, score, self._rules[score.outcome])
-            elif isinstance(step, Changed):
+            elif isinstance(step, AlertCheck):
                 yield from step.alerts.on_change(step.now, self._rules)
             else:
                 yield step

@@ -37,14 +37,14 @@ class Due(NamedTuple):
     view: View
 
 
-class Changed(NamedTuple):
+class AlertCheck(NamedTuple):
     """A reason to look at the alerts again."""
 
     now: Moment
     alerts: AlertBook
 
 
-Planned = Due | Changed | Notice | SetupEvent
+Planned = Due | AlertCheck | Notice | SetupEvent
 
 
 class EntryProcessor:
@@ -369,7 +369,7 @@ class EntryProcessor:
 
     def _plan_alert_check(self, at: int | None = None) -> None:
         now = self._next_moment(at or self.operation.latest_at, _NO_BUNDLE)
-        self.plan.append(Changed(now, self.status.alerts))
+        self.plan.append(AlertCheck(now, self.status.alerts))
 
     def _next_moment(self, at: int, digest: str) -> Moment:
         """Number the next step of this entry, and record where the operation stands at it.

@@ -13,7 +13,7 @@ from ..kafka import metrics
 from ..kafka.admin import reader
 from ..kafka.agent import Agent
 from ..kafka.hooks.metadata import ClusterLayout, layout_of
-from ..stages.matcher import Matching
+from ..stages.matcher import MatcherStage
 from ..stages.scorer import Scorer
 from ..stages.sink import Sink
 from ..worker import Worker
@@ -60,7 +60,7 @@ class Health:
         """Bring the gauges up to date."""
         metrics.UNMATCHED.clear()
         for agent in self._worker.agents:
-            if isinstance(agent.stage, Matching) and agent.stage.matcher:
+            if isinstance(agent.stage, MatcherStage) and agent.stage.matcher:
                 for reason, count in agent.stage.matcher.waiting().items():
                     metrics.UNMATCHED.labels(reason).set(count)
             metrics.READY.labels(agent.stage.role).set(not self._trouble(agent))

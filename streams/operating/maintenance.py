@@ -70,7 +70,7 @@ class Removal:
             await _require_its_cluster(cluster, self.archive)
         if self.for_good:
             with engine.begin() as connection:
-                erasure.bar(connection, ids, now)
+                erasure.mark_erased(connection, ids, now)
         nodes = await remove_operations(cluster, ids) if uses_kafka else 0
         with engine.begin() as connection:
             erasure.delete_letters(connection, self.letters)

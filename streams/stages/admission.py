@@ -9,7 +9,9 @@ MAX_OPEN_OPERATIONS = 50_000
 """Bookings count, from the day that they are made."""
 
 
-def without_room(operations: Mapping[str, Operation], entries: Sequence[Journalled], limit: int) -> set[str]:
+def refused_operations(
+    operations: Mapping[str, Operation], entries: Sequence[Journalled], limit: int
+) -> set[str]:
     """The new operations among `entries` that do not fit.
 
     Those that the HIS has never spoken of may fill only half the room, so that a device that makes up

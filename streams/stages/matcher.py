@@ -28,7 +28,7 @@ MIN_BYTES_BETWEEN_CHECKPOINTS = 2**20
 MAX_S_BETWEEN_CHECKPOINTS = 3_600.0
 
 
-class Matching:
+class MatcherStage:
     """The stage that folds the unmatched topic through a `Matcher`, and journals what finds an operation.
 
     The topic has one partition, so only one worker matches at a time.

@@ -27,7 +27,7 @@ from ..kafka.agent import Agent, Arrived, read_own, yielding_chunks
 from ..kafka.changelog import Changelog, Snapshot
 from ..kafka.cluster import Cluster
 from ..publisher import Message, Publisher
-from .admission import without_room
+from .admission import refused_operations
 from .graph import GraphFollower, node_message
 
 SAVE_AFTER_S = 120.0
@@ -171,7 +171,7 @@ class Scorer:
 
     async def _admit(self, entries: Sequence[Journalled]) -> Sequence[Journalled]:
         """The entries whose operations there is room for. Each of the rest gets a dead letter."""
-        refused = without_room(self.engine.operations, entries, self._max_open)
+        refused = refused_operations(self.engine.operations, entries, self._max_open)
         if not refused:
             return entries
         cause = f"no room for another open operation under --max-open-operations {self._max_open}"

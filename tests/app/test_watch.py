@@ -166,7 +166,7 @@ def test_the_suite_does_not_depend_on_order_or_repeats(random):
         suite = SuiteStatus()
         for event in order:
             suite.update(event)
-        (case,) = suite.open_cases(minute(40))
+        (case,) = suite.open_operations(minute(40))
         return case.alerts, case.series["pain"].newest, case.series["pain"].points, case.data_at
 
     assert state(random.sample(events * 2, 2 * len(events))) == state(events)
@@ -176,7 +176,7 @@ def test_only_an_alert_keeps_a_quiet_operation_in_memory():
     suite = SuiteStatus()
     for event in (at(0), alert(1, operation="alerting", event_time=minute(0))):
         suite.update(event)
-    suite.open_cases(minute(0) + DAY)
+    suite.open_operations(minute(0) + DAY)
     assert list(suite.cases) == ["alerting"]
 
 

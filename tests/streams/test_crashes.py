@@ -15,7 +15,7 @@ from periop.schemas.samples import Samples
 from periop.streams.engine import AlertPolicy, AlertRule, Engine
 from periop.streams.engine.operation import Operation
 from periop.streams.publisher import MAX_RECORD_BYTES
-from periop.streams.stages.admission import without_room
+from periop.streams.stages.admission import refused_operations
 from support.theatre import KEY, Probe, clock, event, facts, minute, numbered, only, step, vitals
 
 
@@ -70,7 +70,7 @@ def test_made_up_operation_ids_cannot_keep_real_operations_out():
 
     def offer(entries):
         journal = numbered(entries)
-        refused = without_room(engine.operations, journal, 6)
+        refused = refused_operations(engine.operations, journal, 6)
         engine.fold(j for j in journal if j.entry.operation_id not in refused)
         return refused
 

@@ -80,6 +80,8 @@ def drained(kind, data, position):
 
 @pytest.mark.parametrize("position", [10, 12, 13])
 def test_a_fetch_drains_as_it_does_in_aiokafka(position):
+    fetching.install_fast_fetching()  # so that both build the same class of record
+
     async def both():
         data = batch(10, [b"a", None, b""]) + batch(20, [b"b", b"c"]) + batch(22, [b"cut short"])[:-3]
         ours, theirs = (drained(kind, data, position) for kind in fetching._FetchResult.__mro__[:2])
