@@ -79,4 +79,4 @@ def _select_heads() -> Select[Any]:
 
 def _read_heads(archive: Archive, query: Select[Any]) -> list[JournalHead]:
     with archive.engine.connect() as connection:
-        return [Head._make(row) for row in connection.execute(query)]
+        return [JournalHead._make(row) for row in connection.execute(query)]

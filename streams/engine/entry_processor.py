@@ -16,6 +16,7 @@ from ...schemas.timeline import ENDED, MONITORED, Phase, supersedes
 from .alerts import AlertBook, Moment
 from .artefacts import plausible
 from .monitor import Dropped
+from .notices import fact_notice, samples_notice
 from .operation import Operation, ScoringPosition
 from .settings import EngineSettings
 from .view import View, view
@@ -400,54 +401,10 @@ class EntryProcessor:
             self._report_samples(dropped.pop(0))
 
     def _report_samples(self, dropped: Dropped) -> None:
-        reason, subject, rows = dropped
-        # Some monitors resend the cuff with every sample: listing those would double the archive.
-        listed = rows[:0] if reason is Unused.CUFF_RESENT else rows
-        self._plan_notice(
-            reason,
-            subject,
-            at=int(rows["at"].min()),
-            count=len(rows),
-            partitions=tuple(listed["partition"].tolist()),
-            offsets=tuple(listed["offset"].tolist()),
-        )
+        self.plan.append(samples_notice(self.status.operation_id, self.offset, dropped))
 
     def _report_fact(self, reason: Unused, fact: Fact) -> None:
-        self._plan_notice(
-            reason,
-            fact.event.event_id,
-            at=fact.event.occurred_at,
-            count=1,
-            partitions=(fact.partition,),
-            offsets=(fact.offset,),
-        )
-
-    def _plan_notice(
-        self,
-        reason: Unused,
-        subject: str,
-        *,
-        at: int,
-        count: int,
-        partitions: tuple[int, ...],
-        offsets: tuple[int, ...],
-    ) -> None:
-        operation_id = self.status.operation_id
-        notice_id = event_id(
-            "notice", operation_id, self.offset, reason, subject, at, count, partitions, offsets
-        )
-        notice = Notice(
-            event_id=notice_id,
-            operation_id=operation_id,
-            journal_offset=self.offset,
-            event_time=at,
-            reason=reason,
-            count=count,
-            subject=subject,
-            partitions=partitions,
-            offsets=offsets,
-        )
-        self.plan.append(notice)
+        self.plan.append(fact_notice(self.status.operation_id, self.offset, reason, fact))
 
 
 def _differ(old: Mapping[str, object], new: Mapping[str, object], names: Sequence[str]) -> bool:

@@ -7,16 +7,15 @@ in which events arrived leaves no trace.
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from msgspec.structs import replace
-
-from ...schemas.event_routing import LOOK_BACK, operations_reached
-from ...schemas.his import HisEvent, Withdrawal
+from ...schemas.event_routing import LOOK_BACK
+from ...schemas.his import HisEvent
 from ...schemas.journal import Fact
 from ...schemas.kinds import kind_of
 from ...schemas.patients import Identities, merges_in
 from ...schemas.record import DAY, NEVER
 from ...schemas.timeline import Phase, Timeline, supersedes, transition_of
 from ..engine.entry_processor import MAX_FACTS
+from .differences import route, send_difference, withdrawn
 from .outline import Outline, Visit, cut_short
 from .records import Index, KnownOperation, UnassignedEvent, current_revisions
 from .refusals import Refusal, refused_fact
@@ -292,10 +291,11 @@ class Directory:
         corrected = {event_id for facts in wanted.values() for event_id in facts}
         to_route = self._patient_facts(group, operation_ids, corrected)
         # Milestones go first, because where the rest belongs depends on them.
-        self._route([fact for fact in to_route if fact.event.milestone], wanted)
-        self._route([fact for fact in to_route if not fact.event.milestone], wanted)
+        route([fact for fact in to_route if fact.event.milestone], wanted, self.operations)
+        route([fact for fact in to_route if not fact.event.milestone], wanted, self.operations)
         for operation_id in operation_ids:
-            facts = list(self._send_difference(self.operations[operation_id], wanted[operation_id], group))
+            operation = self.operations[operation_id]
+            facts = list(send_difference(operation, wanted[operation_id], group, self.unassigned))
             if facts:
                 changes.facts.setdefault(operation_id, []).extend(facts)
 
@@ -314,7 +314,7 @@ class Directory:
                 if event.patient_id in group or (only_here and not both_name_a_patient):
                     found[event_id] = revision.fact
                 elif only_here:  # it turned out to be another patient's
-                    found[event_id] = _withdrawn(revision.fact)
+                    found[event_id] = withdrawn(revision.fact)
         return found
 
     def _patient_facts(
@@ -333,54 +333,6 @@ class Directory:
                 if event.patient_id in group and not self._overtaken(event, operation_ids):
                     facts.append(revision.fact)
         return facts
-
-    def _route(self, facts: list[Fact], wanted: dict[str, dict[str, Fact]]) -> None:
-        """Add each fact to `wanted`, which is by operation and then by event id, wherever it reaches."""
-        if not facts:
-            return
-        timelines = {}
-        for operation_id, so_far in wanted.items():
-            known = self.operations[operation_id].own | so_far
-            events = (fact.event for fact in known.values())
-            timelines[operation_id] = Outline.of(operation_id, events).timeline
-        for fact in facts:
-            for operation_id in operations_reached(fact.event, timelines):
-                if fact.event.event_id not in self.operations[operation_id].own:
-                    wanted[operation_id][fact.event.event_id] = fact
-
-    def _send_difference(
-        self, operation: KnownOperation, wanted: dict[str, Fact], group: frozenset[str]
-    ) -> Iterator[Fact]:
-        """The facts to journal so that the operation holds `wanted`. They are recorded as sent.
-
-        An event that was sent and is no longer wanted goes back to the operation's own revision of it, or
-        else is withdrawn.
-        """
-        for event_id in sorted({*wanted, *operation.sent}):
-            held = operation.holds(event_id)
-            want = wanted.get(event_id) or operation.own.get(event_id) or _withdrawn(operation.sent[event_id])
-            if operation.sealed and not (_is_follow_up(held) or _is_follow_up(want)):
-                continue
-            revision = max(want.event.revision, held.event.revision if held else 0)
-            event = replace(want.event, operation_id=operation.operation_id, revision=revision)
-            unused = [other for other in self.unassigned.get(event_id, ()) if not other.used]
-            if held is None or not _say_the_same(held.event, event):
-                # The engine keeps the highest revision, so giving or taking back needs one above its own.
-                if held and held.event.revision == revision:
-                    event = replace(event, revision=revision + 1)
-                held = replace(want, event=event)
-                operation.sent[event_id] = held
-                yield held
-                for other in unused:
-                    other.used = other.fact == want
-
-            # The other revisions go too, for the engine to note as repeated or superseded.
-            for other in unused:
-                addressed = replace(other.fact.event, operation_id=operation.operation_id)
-                same_patient = addressed.patient_id is None or addressed.patient_id in group
-                if not other.used and same_patient and not supersedes(addressed, held.event):
-                    other.used = True
-                    yield replace(other.fact, event=addressed)
 
     def _update_visits(self, operation_id: str, changes: Changes) -> None:
         """Work out the operation's visits again, and add those that came or went to `changes`."""
@@ -446,28 +398,12 @@ def _patients_named(revisions: list[UnassignedEvent]) -> list[str | None]:
     return [revision.fact.event.patient_id for revision in revisions]
 
 
-def _is_follow_up(fact: Fact | None) -> bool:
-    return fact is not None and kind_of(fact.event).follow_up
-
-
 def _outlasts_sealing(event: HisEvent) -> bool:
     """Whether a sealed operation keeps the event: it does if that moves the phase or is follow-up."""
     return transition_of(event) is not None or kind_of(event).follow_up
-
-
-def _say_the_same(held: HisEvent, wanted: HisEvent) -> bool:
-    """Whether sending `wanted` would tell the engine nothing. One withdrawal is as good as another."""
-    return held == wanted or bool(held.withdrawal and wanted.withdrawal)
 
 
 def _long_over(timeline: Timeline, now: int) -> bool:
     """Whether the operation took place over a day ago. One that was cancelled or put off may yet go ahead."""
     took_place = timeline.phase is Phase.CLOSED or (timeline.due_at == timeline.began_at != NEVER)
     return took_place and not timeline.cancelled and now - timeline.ends_at > DAY
-
-
-def _withdrawn(fact: Fact) -> Fact:
-    """The fact as a withdrawal of its event, with the same id, times and revision."""
-    event = fact.event
-    taken_back = HisEvent.of(Withdrawal(), event.event_id, event.occurred_at, revision=event.revision)
-    return replace(fact, event=replace(taken_back, recorded_at=event.recorded_at))
