@@ -6,11 +6,10 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from ..schemas.his import HisEvent
-from ..schemas.journal import standing_events
 from ..schemas.kinds import kind_of
 from ..schemas.outcomes import OUTCOMES, History, LabelRule, OutcomeName
-from ..schemas.patients import Identities, MergedIds, merges_in
-from ..schemas.timeline import Timeline, transition_of
+from ..schemas.patients import Identities, Ownership
+from ..schemas.timeline import Timeline, standing, transition_of
 from ..storage.archive import Archive, OperationRow
 
 
@@ -52,11 +51,12 @@ def archive_labels(
     A death or a discharge counts on whichever of the patient's operations it was filed.
     """
     everyone = archive.operations()
-    patient_ids = {row.operation_id: row.patient_id or row.operation_id for row in everyone}
-    events, identities = _with_the_patients_others(archive, operations, patient_ids)
+    events, ownerships = _with_the_patients_others(archive, operations, everyone)
+    identities = Identities.across(ownerships.values())
+    patients = {name: ownership.patient(identities) or name for name, ownership in ownerships.items()}
     of_patient: dict[str, list[HisEvent]] = defaultdict(list)
     for operation_id, held in events.items():
-        of_patient[identities.survivor(patient_ids[operation_id])] += held
+        of_patient[patients[operation_id]] += held
 
     # Among the newest operations only the deaths are known yet. Counting those would overstate the risk.
     known_times = [event.known_at for held in events.values() for event in held]
@@ -65,7 +65,7 @@ def archive_labels(
 
     found = {}
     for row in operations:
-        patient = identities.survivor(patient_ids[row.operation_id])
+        patient = patients[row.operation_id]
         happened = None
         if row.began_at <= known_to:
             happened = label(outcome, events[row.operation_id], row.began_at, rule, of_patient[patient])
@@ -74,26 +74,29 @@ def archive_labels(
 
 
 def _with_the_patients_others(
-    archive: Archive, operations: Sequence[OperationRow], patient_ids: dict[str, str]
-) -> tuple[dict[str, list[HisEvent]], Identities]:
-    """The events that bear on labels, of these operations and their patients' others, and who is who."""
+    archive: Archive, operations: Sequence[OperationRow], everyone: Sequence[OperationRow]
+) -> tuple[dict[str, list[HisEvent]], dict[str, Ownership]]:
+    """The events that bear on labels, and the ownership, of these operations and their patients' others."""
     operations_of = defaultdict(list)
-    for operation_id, patient_id in patient_ids.items():
-        operations_of[patient_id].append(operation_id)
+    for row in everyone:
+        operations_of[row.patient_id].append(row.operation_id)
     events: dict[str, list[HisEvent]] = {}
-    merges: list[MergedIds] = []
-    unread = {row.operation_id for row in operations}
+    ownerships: dict[str, Ownership] = {}
+    unread = sorted({row.operation_id for row in operations})
     while unread:
-        events |= {operation_id: [] for operation_id in sorted(unread)}
-        patients = {patient_ids[operation_id] for operation_id in unread}
-        for journal in archive.journals(sorted(unread), facts_only=True):
-            held = list(filter(_bears_on_labels, standing_events(journal)))
-            events[journal[0].entry.operation_id] = held
-            for merge in merges_in(held):
-                merges.append(merge)
-                patients.update(merge)
-        unread = {other for patient in patients for other in operations_of[patient]} - events.keys()
-    return events, Identities(merges)
+        events |= {operation_id: [] for operation_id in unread}
+        ownerships |= {operation_id: Ownership() for operation_id in unread}
+        patient_ids: set[str] = set()
+        for journal in archive.journals(unread, facts_only=True):
+            operation_id = journal[0].entry.operation_id
+            revisions = [fact.event for _, entry in journal for fact in entry.facts]
+            ownership = Ownership.of_journal(revisions)
+            events[operation_id] = list(filter(_bears_on_labels, standing(revisions)))
+            ownerships[operation_id] = ownership
+            patient_ids.update(ownership.patient_ids, *ownership.merges)
+        others = {other for patient_id in patient_ids for other in operations_of[patient_id]}
+        unread = sorted(others - events.keys())
+    return events, ownerships
 
 
 def _bears_on_labels(event: HisEvent) -> bool:

@@ -46,7 +46,7 @@ def reached_at(
         case Reach.AHEAD:
             return ahead()
         case Reach.NEXT:
-            return going_ahead(ahead())[:1]
+            return (going_ahead(ahead()) or ahead())[:1]
         case Reach.UNDER_WAY:
             return not_over(begun[-1:])
         case Reach.UNDER_WAY_OR_JUST_OVER:

@@ -39,7 +39,7 @@ class Reach(Enum):
     AHEAD = auto()
     """Each that had not ended, from 30 days before its first event."""
     NEXT = auto()
-    """The first of those that is not cancelled."""
+    """The first of those that is not cancelled. If they all are, the first, which may yet be rebooked."""
     UNDER_WAY = auto()
     """The latest that had begun, if it had not ended."""
     UNDER_WAY_OR_JUST_OVER = auto()

@@ -6,15 +6,19 @@ patient, who goes by the *survivor*. Withdrawing the merge parts them again.
 An operation belongs to the patient that its standing bookings and milestones name, so that one misfiled dose
 cannot hand it to someone else. Only if they name nobody do its other events count. If the events that count
 name two patients, the operation is in dispute and belongs to neither.
+
+The archive asks a harder question, of whole journals: whose record is this? `Ownership.of_journal` and
+`Identities.across` answer it, for the list of operations, the labels and erasure alike.
 """
 
 import hmac
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from .his import HisEvent
+from .timeline import standing
 
 HASHED = "hashed:"
 """Marks a patient id in a dead letter from matching, so that sending it again does not hash it twice."""
@@ -70,6 +74,21 @@ class Identities:
                 self._groups |= dict.fromkeys(group, frozenset(group))
                 self._survivors |= dict.fromkeys(group, min(group - formers or group))
 
+    @classmethod
+    def across(cls, ownerships: Collection["Ownership"]) -> "Identities":
+        """Which ids are one patient, by several operations' journals.
+
+        A withdrawal may not reach an operation that is long over. So a merge that an operation under either
+        id has seen taken back stands nowhere.
+        """
+        parted = {
+            merge
+            for ownership in ownerships
+            for merge in ownership.parted
+            if not ownership.patient_ids.isdisjoint(merge)
+        }
+        return cls(merge for ownership in ownerships for merge in ownership.merges if merge not in parted)
+
     def group(self, patient_id: str) -> frozenset[str]:
         """All the ids of the patient who has this one."""
         return self._groups.get(patient_id) or frozenset([patient_id])
@@ -99,6 +118,8 @@ class Ownership:
     """What one operation's standing events say about whose it is."""
 
     merges: list[MergedIds] = field(default_factory=list)
+    parted: set[MergedIds] = field(default_factory=set)
+    """The merges that its journal holds, but that no longer stand there."""
     _charted: set[str] = field(default_factory=set)
     """The ids on its bookings and milestones."""
     _mentioned: set[str] = field(default_factory=set)
@@ -110,6 +131,25 @@ class Ownership:
         for event in events:
             ownership.add(event)
         return ownership
+
+    @classmethod
+    def of_journal(cls, revisions: Sequence[HisEvent]) -> "Ownership":
+        """The ownership that every revision in an operation's journal gives.
+
+        Withdrawing a booking does not make it nobody's record. So if no booking or milestone that stands
+        names a patient, the last revision of each that did counts with the other events.
+        """
+        ownership = cls()
+        for event in standing(revisions):
+            ownership.add(event)
+        ownership._recall(revisions)
+        return ownership
+
+    def _recall(self, revisions: Sequence[HisEvent]) -> None:
+        self.parted = set(merges_in(revisions)) - set(self.merges)
+        if not self._charted:
+            charted = standing(e for e in revisions if e.patient_id and (e.booking or e.milestone))
+            self._mentioned.update(event.patient_id for event in charted if event.patient_id)
 
     def add(self, event: HisEvent) -> None:
         """Take in one more standing event, in any order."""

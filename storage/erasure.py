@@ -21,7 +21,6 @@ from sqlalchemy import (
 )
 
 from ..schemas.patients import Identities, Ownership
-from ..schemas.timeline import standing
 from . import tables
 from .operations import events_of
 from .statements import id_chunks, insert_new
@@ -59,16 +58,12 @@ def operations_naming(connection: Connection, pseudonyms: Collection[str]) -> Me
     unsearched = set(pseudonyms)
     while unsearched:
         ownerships |= _ownerships_naming(connection, unsearched)
-        identities = Identities(merge for ownership in ownerships.values() for merge in ownership.merges)
+        identities = Identities.across(ownerships.values())
         searched |= unsearched
         unsearched = {alias for patient_id in searched for alias in identities.group(patient_id)} - searched
-    theirs = {name for name, ownership in ownerships.items() if _belongs_to(ownership, searched)}
+    patients = set(map(identities.survivor, pseudonyms))
+    theirs = {name for name, ownership in ownerships.items() if ownership.patient(identities) in patients}
     return Mentions(sorted(theirs), sorted(ownerships.keys() - theirs))
-
-
-def _belongs_to(ownership: Ownership, patient_ids: set[str]) -> bool:
-    """Whether the operation names a patient, and by none but these ids."""
-    return bool(ownership.patient_ids) and ownership.patient_ids <= patient_ids
 
 
 def _ownerships_naming(connection: Connection, patient_ids: set[str]) -> dict[str, Ownership]:
@@ -76,11 +71,7 @@ def _ownerships_naming(connection: Connection, patient_ids: set[str]) -> dict[st
     column = tables.journal.c
     holding = or_(*(_holds(connection, column.payload, patient_id) for patient_id in patient_ids))
     found = connection.scalars(select(column.operation_id).where(tables.HAS_FACTS, holding).distinct()).all()
-    # An operation whose every event was withdrawn is still that of the patient whom they named.
-    return {
-        name: Ownership.of(standing(events) or [event for event in events if not event.merge])
-        for name, events in events_of(connection, found).items()
-    }
+    return {name: Ownership.of_journal(events) for name, events in events_of(connection, found).items()}
 
 
 def operations_before(connection: Connection, at: int) -> list[str]:

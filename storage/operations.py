@@ -67,12 +67,11 @@ def _is_routine(event: HisEvent, owner: str | None) -> bool:
     return event.patient_id in (None, owner)
 
 
-def _description(revisions: Iterable[HisEvent]) -> dict[str, Any]:
+def _description(revisions: Sequence[HisEvent]) -> dict[str, Any]:
     """The columns that describe an operation, from every revision of its events."""
-    events = standing(revisions)
-    timeline = Timeline.of(events)
+    timeline = Timeline.of(standing(revisions))
     return {
-        "patient_id": Ownership.of(events).patient(),
+        "patient_id": Ownership.of_journal(revisions).patient(),
         "location": timeline.theatre,
         "procedure": timeline.procedure,
         "in_room_at": timeline.in_room_at,

@@ -49,7 +49,7 @@ class Copy:
         self.periop(
             "train", "--outcome", outcome, "--method", method, "--config", "quick.toml", "--out", "made"
         )
-        return self.periop("evaluate", "--model", "made", "--database", other)
+        return self.periop("evaluate", "--model", "made", "--database", other, "--out", "report.html")
 
 
 @pytest.fixture

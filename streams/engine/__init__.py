@@ -25,8 +25,8 @@ Input that no score uses is named in a *notice*. A *setup* is the bundles, setti
 operation records it whenever it changes, so that a replay can change over at the same entry.
 
 An operation that has been idle long enough gets a last score and is *freed*. A *marker* stays behind for a
-while, so that stragglers cannot revive it. A cancelled operation's marker keeps its HIS events, and becomes
-an operation again when they say that it is going ahead.
+while, so that stragglers cannot revive it. A cancelled operation's marker keeps its events and samples, and
+becomes an operation again when the events say that it is going ahead.
 """
 
 from .core import Engine

@@ -7,7 +7,7 @@ import msgspec
 from ...models.model import Model, Prediction
 from ...schemas.journal import JournalEntry, Journalled
 from ...schemas.kinds import kind_of
-from ...schemas.outputs import GraphNode, Output, RiskEvent, event_id
+from ...schemas.outputs import GraphNode, Output, RiskEvent, Unused, event_id
 from ...schemas.record import InvalidInput
 from .entry_processor import AlertCheck, Due, EntryProcessor, Planned
 from .operation import Operation, Status
@@ -98,12 +98,20 @@ class Engine:
             self.operations[status.operation_id] = operation.marker(processor.entry.received_at)
 
     def _apply_to_marker(self, processor: EntryProcessor) -> None:
-        """Turn input away from a freed operation, or forget the marker once its time is up."""
+        """Turn input away from a freed operation, or forget the marker once its time is up.
+
+        A cancelled operation goes on taking input, but is not scored.
+        """
         entry = processor.entry
-        if not entry.is_clock:
-            processor.apply_after_close()
-        elif entry.received_at >= processor.operation.idle_at(self.settings):
-            del self.operations[entry.operation_id]
+        if entry.is_clock:
+            if entry.received_at >= processor.operation.idle_at(self.settings):
+                del self.operations[entry.operation_id]
+        elif processor.status.cancelled:
+            processor.models = ()
+            processor.apply()
+        else:
+            processor.status.heard_at = entry.received_at
+            processor.refuse(Unused.AFTER_CLOSE)
 
     def carry_out(self, plan: list[Planned]) -> Iterator[Output]:
         """The second half of `fold`: score in one batch for each bundle, then apply alert rules in order."""

@@ -111,7 +111,7 @@ class EntryProcessor:
         if entry.is_clock:
             self._pass_time()
         elif 0 < entry.serial <= status.serial:
-            self._refuse(Unused.REPEAT)
+            self.refuse(Unused.REPEAT)
         else:
             status.serial = entry.serial or status.serial
             status.heard_at = entry.received_at
@@ -121,23 +121,11 @@ class EntryProcessor:
                 self._add_samples(entry.samples)
         self._report_dropped()
 
-    def apply_after_close(self) -> None:
-        """Refuse what comes for a freed operation. A cancelled one still charts facts, without scoring."""
-        self.status.heard_at = self.entry.received_at
-        if self.status.cancelled:
-            self._chart(self.entry.facts)
-            self._refuse_samples(Unused.AFTER_CLOSE)
-        else:
-            self._refuse(Unused.AFTER_CLOSE)
-
-    def _refuse(self, reason: Unused) -> None:
+    def refuse(self, reason: Unused) -> None:
         """Give notice that the whole entry is unused. Follow-up gets none, as it still makes a label."""
         for fact in self.entry.facts:
             if not kind_of(fact.event).follow_up:
                 self._report_fact(reason, fact)
-        self._refuse_samples(reason)
-
-    def _refuse_samples(self, reason: Unused) -> None:
         if self.entry.samples and self.entry.samples.packed:
             self._report_samples(Dropped(reason, "vitals", self.entry.samples.rows))
 

@@ -65,7 +65,7 @@ class Status(msgspec.Struct):
     silent: bool = False
     freed: bool = False
     cancelled: bool = False
-    """Of a marker, which then keeps its events in case the operation goes ahead after all."""
+    """Of a marker, which then keeps its events and samples in case the operation goes ahead after all."""
     events: dict[str, HisEvent] = {}
     """The highest revision of each HIS event, by id."""
     event_bytes: int = 0
@@ -117,8 +117,10 @@ class Operation:
 
     def snapshot(self) -> bytes:
         """The operation as the changelog stores it."""
-        sources = {route: monitor.state() for route, monitor in self._sources.items()}
-        return formats.SNAPSHOT.pack((self.status, sources))
+        return formats.SNAPSHOT.pack((self.status, self._source_states()))
+
+    def _source_states(self) -> dict[SampleRoute, MonitorState]:
+        return {route: monitor.state() for route, monitor in self._sources.items()}
 
     @classmethod
     def restore(cls, snapshot: bytes) -> "Operation":
@@ -163,14 +165,19 @@ class Operation:
         """What is kept of a freed operation, so that stragglers cannot revive it."""
         status = self.status
         marker = Status(status.operation_id, status.offset, heard_at=heard_at, freed=True)
-        if self.timeline.cancelled:
-            marker.cancelled = True
-            marker.events = status.events
-            marker.event_bytes = status.event_bytes
-        return Operation(marker)
+        if not self.timeline.cancelled:
+            return Operation(marker)
+        marker.cancelled = True
+        marker.serial = status.serial
+        marker.graph_version = status.graph_version
+        marker.events = status.events
+        marker.event_bytes = status.event_bytes
+        return Operation(marker, self._source_states())
 
     def goes_ahead_with(self, events: list[HisEvent]) -> bool:
         """Whether these events would leave a cancelled operation booked or under way again."""
+        if not events:
+            return False
         timeline = Timeline.of(standing([*self.status.events.values(), *events]))
         return not timeline.cancelled and (timeline.booked or timeline.in_room_at is not None)
 

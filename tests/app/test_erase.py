@@ -5,10 +5,12 @@ import json
 import pytest
 
 from periop.schemas import his
+from periop.schemas.record import DAY
+from periop.schemas.vitals import VitalsSample
 from periop.streams.kafka.cluster import Cluster
 from support.archives import store
 from support.services.workers import command
-from support.theatre import event, numbered
+from support.theatre import event, minute, numbered
 from support.ward import Ward, of_patient, step
 
 BOOKED = (
@@ -29,17 +31,18 @@ MISTAKES = {
 
 @pytest.fixture
 def hospital(archive):
-    """Call it with what the HIS sent. It gives a way to run `erase`, which returns the operations left."""
+    """Call it with what the HIS sent, and any waits. It gives a way to run `erase`."""
 
     def send(*events):
         ward = Ward()
         for one in events:
-            ward.send(one)
+            ward.wait(one) if isinstance(one, int) else ward.send(one)
         for journalled in numbered(ward.journal):
             store(archive, [journalled])
         return erase
 
     def erase(patient, *flags, typed=None):
+        """What it said, and the operations that are left."""
         url = archive.engine.url.render_as_string(hide_password=False)
         arguments = "erase", "--patient", f"patient {patient}", *flags
         _, said = command(Cluster("unused"), url, *arguments, typed=typed)
@@ -81,6 +84,28 @@ def test_an_operation_in_dispute_goes_only_by_its_own_id(hospital):
     assert erase("cat", "--operation", "a", "--yes")[1] == []
 
 
-def test_a_booking_that_was_withdrawn_is_still_its_patients(hospital):
-    erase = hospital(*BOOKED, event(his.Withdrawal(), 0, "booking a", "a", revision=1))
+@pytest.mark.parametrize("ending", [his.Withdrawal(), his.Cancellation()], ids=["withdrawn", "replaced"])
+def test_a_booking_that_no_longer_stands_is_still_its_patients(hospital, ending):
+    erase = hospital(
+        *BOOKED, event(his.Cancellation(), 1, operation="a"), event(ending, 0, "booking a", "a", revision=1)
+    )
     assert erase("ann", "--yes")[1] == ["b"]
+
+
+def test_a_withdrawn_dose_does_not_claim_an_operation_that_names_nobody(hospital):
+    erase = hospital(BOOKED[1], VitalsSample(minute(1), "a", heart_rate=70), *MISTAKES["a withdrawn dose"])
+    assert erase("bea", "--yes")[1] == ["a"]
+
+
+@pytest.mark.parametrize(("patient", "left"), [("ann", ["b"]), ("bea", ["a"])])
+def test_a_merge_is_withdrawn_even_for_an_operation_that_matching_has_forgotten(hospital, patient, left):
+    erase = hospital(BOOKED[0], 60 * DAY, BOOKED[1], MERGE, 35 * DAY, MISTAKES["a withdrawn merge"][1])
+    assert erase(patient, "--yes")[1] == left
+
+
+def test_a_merge_still_stands_after_an_operation_is_moved_to_someone_else(hospital):
+    misbooked, moved = (
+        event(his.Booking("hip"), 0, "booking c", "c", patient_id=f"patient {name}", revision=revision)
+        for revision, name in enumerate(["ann", "cat"])
+    )
+    assert hospital(*BOOKED, misbooked, MERGE, moved)("bea", "--yes")[1] == ["c"]

@@ -91,3 +91,18 @@ def test_merged_ids_are_one_patient(labels_of):
 def test_an_early_death_waits_until_the_survivors_beside_it_can_be_known(labels_of):
     operations = {"old": ("p", 0, (his.Death(), 2)), "new": ("q", 40, (his.Death(), 42)), "well": ("r", 40)}
     assert [had for _, had, _ in labels_of("death-30d", operations).values()] == [True, None, None]
+
+
+def test_a_death_does_not_cross_a_merge_that_only_one_journal_saw_withdrawn(archive):
+    def merged(operation, patient):
+        entered = event(his.Milestone(his.Step.IN_ROOM), 0, operation=operation, patient_id=patient)
+        return entered, event(his.PatientMerge("ann"), 1, "merge", operation, patient_id="bea")
+
+    parted = event(his.Withdrawal(), 1, "merge", "b", revision=1)
+    died = event(his.Discharge(alive=False), DAY, operation="b", patient_id="bea")
+    store(archive, numbered([facts(*merged("a", "ann")), facts(*merged("b", "bea"), parted, died)]))
+    found = archive_labels(archive, archive.operations(), "in-hospital-death")
+    assert {name: labelled[:2] for name, labelled in found.items()} == {
+        "a": ("ann", None),
+        "b": ("bea", True),
+    }

@@ -17,6 +17,7 @@ from periop.app.commands.flags.training_data import read_config
 from periop.feeds.archiving import archive_recordings
 from periop.feeds.simulator.suite import Suite
 from periop.models.bundle import Bundle
+from periop.models.methods import METHODS
 from periop.schemas.his import Death
 from periop.schemas.outputs import GraphNode
 from periop.storage.archive import Archive
@@ -129,6 +130,6 @@ def test_every_training_configuration_is_accepted(tmp_path):
     for text in texts:
         (file := tmp_path / "config.toml").write_text(text)
         config = read_config(file)
-        config.check("gbdt")
-        config.check("doseformer")
+        for name, method in METHODS.items():
+            method.check_settings(config.settings(name))
     assert len(texts) == 8

@@ -16,7 +16,7 @@ from periop.feeds.importers.intake import Intake
 from periop.schemas.record import InvalidInput, instant
 from periop.schemas.timeline import standing
 from periop.storage.archive import Archive
-from periop.storage.erasure import bar, delete_operations
+from periop.storage.erasure import delete_operations, mark_erased
 from periop.streams.engine.chart import Chart
 from support.theatre import KEY
 
@@ -246,7 +246,7 @@ def test_importing_again_does_not_bring_an_erased_patient_back(site, tmp_path):
     command = "import", "csv", site.folder, "--mapping", site.folder / "mapping.toml"
     run(*command)
     with Archive.open(f"sqlite:///{tmp_path}/a.db").engine.begin() as connection:
-        bar(connection, ["T-1001"], NOW)
+        mark_erased(connection, ["T-1001"], NOW)
         delete_operations(connection, ["T-1001"])
     assert run(*command).startswith("0 operations archived, 1 already there, 1 left out as erased")
 

@@ -3,11 +3,11 @@
 import pytest
 from confluent_kafka import Producer
 
-from periop.streams.publisher import FEW, MESSAGES_PER_TURN, Message
+from periop.streams.publisher import MAX_SENT_SINGLY, MESSAGES_PER_TURN, Message
 from support.services.workers import publish, read_topic
 
 
-@pytest.mark.parametrize("count", [FEW, MESSAGES_PER_TURN + FEW])
+@pytest.mark.parametrize("count", [MAX_SENT_SINGLY, MESSAGES_PER_TURN + MAX_SENT_SINGLY])
 def test_each_keys_messages_keep_their_order_and_partition(cluster, count):
     keys = [b"op-%d" % (i % 7) for i in range(count)]
     values = [None if i % 5 == 0 else b"%d" % i * 100 for i in range(count)]  # several batches' worth

@@ -18,7 +18,7 @@ from periop.schemas.outputs import NoScore, Trigger
 from periop.schemas.record import DAY, HOUR, MINUTE, as_datetime
 from periop.schemas.vitals import VitalsSample
 from periop.streams.engine import Engine
-from support.theatre import KEY, T0, Probe, risks
+from support.theatre import KEY, T0, Probe, event, minute, risks, step
 from support.ward import Ward
 
 ANALYTES = {"albumin": "g/L", "lactate": "mmol/L", "urea": "mmol/L"}
@@ -47,7 +47,7 @@ class Patient:
 
     def __post_init__(self):
         self.operation = f"op-{self.name}"
-        self.booked_at = self.between(self.in_room_at - 20 * DAY, self.in_room_at - DAY)
+        self.booked_at = self.between(self.in_room_at - 25 * DAY, self.in_room_at - DAY)
         self.ids = [self.name]
         if self.rng.random() < 0.5:
             self.ids.append(f"{self.name}-temporary")
@@ -86,8 +86,8 @@ class Patient:
                 self.say(his.Booking(scheduled_at=rng.choice([None, self.in_room_at])), rebooked_at)
             elif way_back == "withdrawn":
                 self.revise(cancellation, his.Withdrawal())
-        for step, minutes in STEPS.items():
-            self.say(his.Milestone(his.Step[step.upper()]), self.in_room_at + minutes * MINUTE)
+        for name, minutes in STEPS.items():
+            self.say(his.Milestone(his.Step[name.upper()]), self.in_room_at + minutes * MINUTE)
 
     def lab(self):
         analyte = self.rng.choice(list(ANALYTES))
@@ -105,19 +105,24 @@ class Patient:
         ]
         facts += [(self.lab(), rng.choice([before, during])) for _ in range(rng.randrange(4))]
         facts += [(self.dose(), during) for _ in range(rng.randrange(4))]
+        facts += [(self.lab(), (self.booked_at - 29 * DAY, self.booked_at))] * rng.randrange(2)
         taken = set()
         for body, span in facts:
             while (at := self.between(*span)) in taken:
                 pass
             taken.add(at)
             self.true.append((at, body))
+            # Matching waits 30 days for a merge. After that the event is a dead letter.
+            patient = rng.choice(self.ids) if at >= before[0] else self.name
             if isinstance(body, his.LabResult) and rng.random() < 0.3:
-                self.revise(self.say(self.lab(), at, rng.choice(self.ids)), body)
+                self.revise(self.say(self.lab(), at, patient), body)
             else:
-                self.say(body, at, rng.choice(self.ids))
+                self.say(body, at, patient)
         for body, span in rng.sample([(self.lab(), before), (self.dose(), during)], rng.randrange(3)):
             self.revise(self.say(body, self.between(*span)), his.Withdrawal())
-        self.too_old = [(self.between(began - 85 * DAY, began - 60 * DAY), self.lab()) for _ in range(2)]
+        self.too_old = [
+            (self.between(began - 85 * DAY, self.booked_at - 31 * DAY), self.lab()) for _ in range(2)
+        ]
 
     def mistake_for(self, other):
         """A dose of the other's filed here, and a merge with them. Both are withdrawn."""
@@ -173,7 +178,12 @@ def live(people, sending):
         for one in people
         for at, rate in one.heart_rates()
     ]
-    timed.sort(key=lambda pair: pair[0])
+    return played(timed)
+
+
+def played(timed):
+    """Send each record at its time, and wait until every operation is freed."""
+    timed = sorted(timed, key=lambda pair: pair[0])
     ward = Ward()
     ward.engine, ward.now = engine(), timed[0][0]
     for at, record in timed:
@@ -197,7 +207,7 @@ def as_recordings(people):
 def as_tables(people, folder):
     """What the hospital would export afterwards: what stands, with results under the patient's id."""
     tables = {
-        "cases": [("operation_id", "patient_id", "age_years", "asa", *STEPS)],
+        "cases": [("operation_id", "patient_id", "age_years", "asa", "booked_at", *STEPS)],
         "vitals": [("operation_id", "time", "heart_rate")],
         "labs": [("patient_id", "time", "analyte", "value", "unit")],
         "doses": [("operation_id", "time", "drug", "amount", "unit")],
@@ -205,7 +215,9 @@ def as_tables(people, folder):
     for one in people:
         facts = one.expected_facts()
         steps = [as_datetime(one.in_room_at + minutes * MINUTE) for minutes in STEPS.values()]
-        tables["cases"].append((one.operation, one.name, facts["age_years"], facts["asa"], *steps))
+        tables["cases"].append(
+            (one.operation, one.name, facts["age_years"], facts["asa"], as_datetime(one.booked_at), *steps)
+        )
         tables["vitals"] += [(one.operation, as_datetime(at), rate) for at, rate in one.heart_rates()]
         for at, body in one.true + one.too_old:
             if isinstance(body, his.LabResult):
@@ -249,19 +261,34 @@ def test_a_rebooked_operation_has_what_came_before_and_after_its_cancellation(re
     rebooked_at = cancelled_at + rebooked_after
     ward = Ward()
     ward.engine, ward.now = Engine([Bundle.read("shipped:death-30d").model()]), T0
-    for event in (
+    for sent in (
         fact(his.Booking("laparotomy", scheduled_at=T0 + 2 * DAY), T0, "op"),
         fact(his.PatientFacts(88, his.Sex.MALE), T0 + HOUR, "op"),
         fact(his.LabResult("haemoglobin", 75, "g/L"), T0 + 2 * HOUR),
+        fact(his.Assessment(4, his.Urgency.URGENT), T0 + 3 * HOUR),
         fact(his.Cancellation(), cancelled_at, "op"),
         fact(his.Booking(), rebooked_at, "op"),
-        fact(his.Assessment(4, his.Urgency.URGENT), rebooked_at + HOUR),
+        fact(his.LabResult("creatinine", 300, "umol/L"), rebooked_at + HOUR),
     ):
-        ward.live_until(event.known_at).send(event)
+        ward.live_until(sent.known_at).send(sent)
     scores = risks(ward.outputs)
     assert NoScore.CANCELLED in {score.reason for score in scores}
     assert scores[-1].probability is not None
-    assert {"age_years", "asa", "grade:anaemia"}.isdisjoint(scores[-1].missing)
+    assert {"age_years", "asa", "grade:anaemia", "lab:egfr"}.isdisjoint(scores[-1].missing)
+
+
+@pytest.mark.parametrize("mistake", ["the entry is charted late", "cancelled afterwards by mistake"])
+def test_a_cancelled_operation_that_took_place_keeps_its_samples(mistake):
+    entered, woke = step("IN_ROOM", 0), step("AWAKE", 40)
+    if mistake == "the entry is charted late":
+        events = [event(his.Cancellation(), -3_000), replace(entered, recorded_at=minute(30)), woke]
+    else:
+        undone = event(his.Withdrawal(), 50, "off", revision=1, recorded_at=minute(50) + 13 * HOUR)
+        events = [entered, woke, event(his.Cancellation(), 50, "off"), undone]
+    true = Recording.of("op", [entered, woke], [minute(n) for n in range(40)], {"heart_rate": range(60, 100)})
+    timed = [(e.known_at, e) for e in events] + [(sample.observed_at, sample) for sample in true.samples()]
+    scores, _ = played(timed)
+    assert scores["op", "pain"] == imported([true])[0]["op", "pain"] > 0
 
 
 @pytest.mark.parametrize(("days", "taken"), [(29, True), (31, False), (89, False)])

@@ -126,6 +126,7 @@ def _add_patients_and_bookings(sheet: Sheet, operations: dict[int, ImportedOpera
     sexes = sheet.choices("sex", _SEXES)
     grades = sheet.choices("incision_grade", GRADES)
     classes = sheet.texts("class")
+    booked = sheet.times("booked_at", end_of_day=True).tolist()
     scheduled = sheet.times("scheduled_at").tolist()
     for index, operation in operations.items():
         at = _known_at(operation)
@@ -138,7 +139,9 @@ def _add_patients_and_bookings(sheet: Sheet, operations: dict[int, ImportedOpera
             incision_grade=grades[index],
             **{name: values[index] or None for name, values in texts.items()},
         )
-        if booking != his.Booking():
+        if not isnan(booked[index]):
+            operation.draft.add(booking, min(int(booked[index]), at), operation.place)
+        elif booking != his.Booking():
             operation.draft.add(booking, at, operation.place)
 
 

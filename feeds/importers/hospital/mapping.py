@@ -16,8 +16,8 @@ MEASURES = ("age_years", "height_cm", "weight_kg")
 
 FIELDS = {
     "cases": (
-        "operation_id", "patient_id", *STEPS, "bay", "scheduled_at", *MEASURES, "sex", *BOOKING_FIELDS,
-        "class", "incision_grade", "asa", "urgency",
+        "operation_id", "patient_id", *STEPS, "bay", "booked_at", "scheduled_at", *MEASURES, "sex",
+        *BOOKING_FIELDS, "class", "incision_grade", "asa", "urgency",
     ),
     "vitals": ("operation_id", "time", "channel", "value", "unit", *CHANNEL_LIMITS),
     "labs": ("operation_id", "patient_id", "time", "reported", "analyte", "value", "unit"),
