@@ -1,6 +1,7 @@
 """What the hospital information system sends. No field holds a name or an address."""
 
 from enum import auto
+from operator import attrgetter
 from typing import Annotated, Any, get_args, get_type_hints
 
 from .record import Instant, Record, Symbols, doc
@@ -199,12 +200,13 @@ class HisEvent(Record, frozen=True):
     @property
     def bodies(self) -> list[Body]:
         """Every body that is set. An event that has yet to be checked may have none, or several."""
-        return [body for name in BODY_FIELDS.values() if (body := getattr(self, name)) is not None]
+        return list(filter(None, _body_fields(self)))
 
     @property
     def body(self) -> Body:
         """What it says. An event that has been checked has exactly one."""
-        return self.bodies[0]
+        first: Body = next(filter(None, _body_fields(self)))
+        return first
 
     @property
     def known_at(self) -> int:
@@ -219,3 +221,4 @@ BODY_FIELDS: dict[type[Body], str] = {
     if issubclass(body, Body)
 }
 """The field of `HisEvent` that holds each kind of body."""
+_body_fields = attrgetter(*BODY_FIELDS.values())

@@ -7,7 +7,9 @@ read it, so a kind is never accepted by one of them and unknown to another.
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, TypeVar
+
+from msgspec import Struct
 
 from . import his
 from .record import InvalidInput
@@ -51,21 +53,21 @@ class Reach(Enum):
     """The one that is due within a day. Among several, the one under way."""
 
 
-class Stated(NamedTuple):
+class Stated(Struct, frozen=True, gc=False):
     """A fact that holds until a later event states it again. None and `unknown` say nothing."""
 
     name: str
     value: float | str | frozenset[str] | None
 
 
-class Measured(NamedTuple):
+class Measured(Struct, frozen=True, gc=False):
     """A point of a series, whose latest value is also a fact."""
 
     name: str
     value: float
 
 
-class Added(NamedTuple):
+class Added(Struct, frozen=True, gc=False):
     """An amount that joins a running total, which is both a series and a fact."""
 
     name: str

@@ -81,7 +81,11 @@ chronological = attrgetter("occurred_at", "event_id")
 
 def transition_of(event: HisEvent) -> Transition | None:
     """What the event does to the operation's phase. None for one that leaves it alone."""
-    return TRANSITIONS.get(event.milestone.step if event.milestone else type(event.body))
+    return _transition(event.body)
+
+
+def _transition(body: his.Body) -> Transition | None:
+    return TRANSITIONS.get(body.step if isinstance(body, his.Milestone) else type(body))
 
 
 def supersedes(new: HisEvent, old: HisEvent) -> bool:
@@ -143,11 +147,13 @@ class Timeline:
     def add(self, event: HisEvent) -> None:
         """Take in a standing event that happened after all those before it."""
         at = event.occurred_at
-        self.first_at = min(self.first_at, at)
-        if KINDS[type(event.body)].care:
+        body = event.body
+        if at < self.first_at:
+            self.first_at = at
+        if KINDS[type(body)].care:
             self._first_care_at = min(self._first_care_at, at)
             self._last_care_at = at
-        transition = transition_of(event)
+        transition = _transition(body)
         if transition is None:
             return
         self._move(transition, at)
@@ -168,7 +174,8 @@ class Timeline:
         if transition.reinstates and at > self._cancelled_at:
             self._cancelled_at = NEVER
             self._reinstated_at = at
-        self._furthest = max(self._furthest, transition.phase, key=RANK.__getitem__)
+        if RANK[transition.phase] > RANK[self._furthest]:
+            self._furthest = transition.phase
 
     def _plan(self, booking: his.Booking) -> None:
         self.booked = True

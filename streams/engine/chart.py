@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from ...models.inputs import FactValue
 from ...schemas.his import HisEvent
-from ...schemas.kinds import Added, ChartEntry, Measured, Stated, kind_of
+from ...schemas.kinds import KINDS, ChartEntry, Measured, Stated
 from ...schemas.record import NEVER
 from ...schemas.timeline import standing
 from ...schemas.units import plain_name
@@ -51,30 +51,35 @@ class Chart:
 
     def _take(self, event: HisEvent, horizon: int) -> None:
         """Enter what the event says, unless it is past the horizon and of a kind that changes with time."""
-        kind = kind_of(event)
+        body = event.body
+        kind = KINDS[type(body)]
         in_time = event.occurred_at <= horizon
         if kind.chart is None or not (in_time or kind.timeless):
             return
-        for entry in kind.chart(event.body):
+        for entry in kind.chart(body):
             self._enter(entry, event.occurred_at)
         if in_time:
             self.latest_at = event.occurred_at
 
     def _enter(self, entry: ChartEntry, at: int) -> None:
         """Set a fact. A measurement or a running total also extends the series of that name."""
-        match entry:
-            case Measured(name, value):
-                self._append(name, at, value)
-            case Added(name, amount):
-                so_far = self.series[name][1][-1] if name in self.series else 0
-                self._append(name, at, so_far + amount)
-            case Stated(name, str(text)):
-                if plain_name(text) not in ("", "unknown"):
-                    self._charted[name] = plain_name(text)
-            case Stated(name, frozenset(words)):
-                self._charted[name] = words
-            case Stated(name, float() | int() as number):
-                self._charted[name] = float(number)
+        if isinstance(entry, Stated):
+            self._state(entry.name, entry.value)
+        elif isinstance(entry, Measured):
+            self._append(entry.name, at, entry.value)
+        else:
+            so_far = self.series[entry.name][1][-1] if entry.name in self.series else 0
+            self._append(entry.name, at, so_far + entry.amount)
+
+    def _state(self, name: str, value: FactValue | None) -> None:
+        if isinstance(value, str):
+            text = plain_name(value)
+            if text not in ("", "unknown"):
+                self._charted[name] = text
+        elif isinstance(value, frozenset):
+            self._charted[name] = value
+        elif value is not None:
+            self._charted[name] = float(value)
 
     def _append(self, name: str, at: int, value: float) -> None:
         """Add a point to a series, copying it first if the earlier chart shares it."""

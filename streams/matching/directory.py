@@ -248,7 +248,8 @@ class Directory:
 
     def _update_outline(self, operation_id: str) -> frozenset[str]:
         """Outline the operation afresh from its own events. Returns the patients that it had and has."""
-        before = self._outlines.get(operation_id, Outline.of(operation_id)).patients
+        earlier = self._outlines.get(operation_id)
+        before = earlier.patients if earlier else frozenset()
         own = self.operations[operation_id].own
         outline = Outline.of(operation_id, (fact.event for fact in own.values()))
         self._outlines[operation_id] = outline
@@ -350,7 +351,7 @@ class Directory:
         theirs = self._operations_by_patient.of(*self.identities.group(patient)) if patient else []
         began = [self._full_outline(other).timeline.began_at for other in theirs if other != operation_id]
         elsewhere_at = [at for at in began if at != NEVER]
-        return [cut_short(visit, elsewhere_at) for visit in self._full_outline(operation_id).visits()]
+        return [cut_short(visit, elsewhere_at) for visit in self._full_outline(operation_id).visits]
 
     def _full_outline(self, operation_id: str) -> Outline:
         """The operation's outline, with the milestones and corrections that reached it by its patient."""
@@ -370,7 +371,7 @@ class Directory:
         outline = self._outlines[operation.operation_id]
         needed = {event_id for event_id, fact in operation.own.items() if _outlasts_sealing(fact.event)}
         still_named = {operation.own[event_id].event.patient_id for event_id in needed}
-        if not outline.visits() or outline.patients - still_named:
+        if not outline.visits or outline.patients - still_named:
             needed = set(operation.own)  # its other events are all that say who or when it was
         self._operations_by_event.discard(operation.own.keys() - needed, operation.operation_id)
         operation.own = {event_id: fact for event_id, fact in operation.own.items() if event_id in needed}

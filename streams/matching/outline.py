@@ -1,7 +1,11 @@
 """Where an operation's patient was when, as far as its milestones tell."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import cached_property
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from ...schemas.his import HisEvent, Step
 from ...schemas.patients import Ownership
@@ -18,8 +22,7 @@ def place_name(location: str | None) -> str | None:
     return (location or "").strip().casefold() or None
 
 
-@dataclass(frozen=True, slots=True)
-class Visit:
+class Visit(Struct, frozen=True):
     """A patient's time in one theatre or bay, as far as the milestones tell."""
 
     operation_id: str
@@ -37,7 +40,7 @@ class Visit:
     """The end is a charted exit, not merely the first sign of the patient somewhere else."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Outline:
     """An operation as matching needs it: whose it is, how far it has come, and where it took place."""
 
@@ -52,6 +55,7 @@ class Outline:
         events = standing(revisions)
         return cls(operation_id, Ownership.of(events).patient_ids, Timeline.of(events))
 
+    @cached_property
     def visits(self) -> list[Visit]:
         """The patient's times in theatres and bays, in order."""
         return [cut_short(visit, self.timeline.stops) for visit in _visits(self)]

@@ -1,5 +1,6 @@
 """The matcher's own cost, without Kafka: `python tests/bench/matching.py`. The input is simulated."""
 
+import gc
 import sys
 import time
 from itertools import groupby
@@ -8,8 +9,9 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from periop.feeds.simulator import Suite
-from periop.schemas import internal, wire
+from periop.schemas import internal
 from periop.schemas.record import SECOND
+from periop.schemas.unmatched import Unmatched
 from periop.streams.matching import Matcher
 from support.ward import Ward
 
@@ -25,9 +27,10 @@ def measure(name, by_location, poll_s):
         ward.now += poll_s * SECOND
         ward.send(*records)
     log, matcher = [internal.encode(record) for record in ward.log], Matcher()
+    gc.freeze()  # as a worker does
     began_s = time.process_time()
     for offset, message in enumerate(log):
-        for entry in matcher.fold(offset, wire.decode_any(message)).entries:
+        for entry in matcher.fold(offset, internal.decode(message, Unmatched)).entries:
             internal.encode(entry)
     cpu_s = time.process_time() - began_s
     state_mb = len(matcher.snapshot()) / 2**20
