@@ -4,11 +4,13 @@ An exception's message can quote whatever value tripped it, so only its type and
 and asyncio put such messages in their own lines, so theirs lose their arguments too.
 """
 
+import asyncio
 import json
 import logging
 import time
 import traceback
 from datetime import UTC, datetime
+from typing import Any
 
 from aiokafka.errors import KafkaError
 
@@ -32,6 +34,17 @@ def frames(error: BaseException) -> list[str]:
     for cause in causes:
         lines += ["because of", *frames(cause)]
     return lines
+
+
+def waiting_at(task: "asyncio.Task[Any]") -> str:
+    """The chain of calls in which a task is suspended, as places in the code and with no values."""
+    places = []
+    coroutine: Any = task.get_coro()
+    while getattr(coroutine, "cr_frame", None):
+        frame = coroutine.cr_frame
+        places.append(f"{frame.f_globals['__name__']}:{frame.f_lineno} in {frame.f_code.co_name}")
+        coroutine = coroutine.cr_await
+    return ", ".join(places)
 
 
 def _safe(value: object) -> object:

@@ -26,7 +26,7 @@ from ...streams.operating.topic_checks import inspect_topics
 from ...streams.worker import Scoring, Worker
 from ..display.errors import explain
 from ..settings import Settings, read_toml
-from .logs import log_as_json
+from .logs import log_as_json, waiting_at
 from .probes import serve_probes
 from .signals import stop_on_signals
 
@@ -93,7 +93,7 @@ async def _until_signalled(worker: Worker, http: str | None) -> None:
         stopping = asyncio.create_task(stop.wait())
         await asyncio.wait([working, stopping], return_when=asyncio.FIRST_COMPLETED)
         if stop.is_set():
-            timer = threading.Timer(STOP_WITHIN_S, _give_up)
+            timer = threading.Timer(STOP_WITHIN_S, _give_up, [asyncio.get_running_loop()])
             timer.daemon = True
             timer.start()
         if stop.is_set() and not worker.agents:  # it is waiting to start, and has nothing to hand over
@@ -146,7 +146,11 @@ async def _check_setup(worker: Worker) -> ClusterLayout:
     return layout
 
 
-def _give_up() -> None:
+def _give_up(loop: asyncio.AbstractEventLoop) -> None:
     """End the process at once, from the timer's thread, whatever the event loop is doing."""
-    log.error("could not hand over within %d s: the next owner will redo the rest", STOP_WITHIN_S)
-    os._exit(1)
+    try:
+        for place in sorted({waiting_at(task) for task in asyncio.all_tasks(loop)}):
+            log.warning("still waiting at %s", place)
+        log.error("could not hand over within %d s: the next owner will redo the rest", STOP_WITHIN_S)
+    finally:
+        os._exit(1)

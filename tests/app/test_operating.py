@@ -1,5 +1,6 @@
 """Start-up checks, doctor, probes, dead letters, erasure and privacy, on Apache Kafka and PostgreSQL."""
 
+import asyncio
 import json
 import logging
 import re
@@ -13,7 +14,7 @@ from msgspec.structs import replace
 
 from chaos import checker
 from chaos.fleet import Fleet
-from periop.app.service.logs import JsonLines
+from periop.app.service.logs import JsonLines, waiting_at
 from periop.feeds.recording import Recording
 from periop.feeds.simulator import Suite
 from periop.schemas import his
@@ -354,6 +355,19 @@ def test_a_library_cannot_log_what_an_exception_quotes():
         ["raised KeyError"],
     )
     assert second["message"] == "Task exception was never retrieved"
+
+
+def test_a_stuck_task_is_described_by_its_calls_and_none_of_their_values():
+    async def hand_over(patient):
+        await asyncio.Event().wait()
+
+    async def describe():
+        task = asyncio.create_task(hand_over("MRN-4711"))
+        await asyncio.sleep(0)
+        return waiting_at(task)
+
+    described = asyncio.run(describe())
+    assert re.fullmatch(r"[\w.]*test_operating:\d+ in hand_over, asyncio\.locks:\d+ in wait", described)
 
 
 def test_the_documented_queries_run_and_every_table_is_described(database):
